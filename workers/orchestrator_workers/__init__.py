@@ -1,0 +1,1 @@
+"""What runs inside a rank. Importing this package loads nothing, so a rank can set its environment before torch."""
