@@ -56,7 +56,7 @@ def _sources() -> bytes:
 
 
 @cache
-def _compile(kernel: Callable[..., None], job_class: type, kinds: tuple) -> Any:
+def _compile(kernel: Callable[..., None], job_class: Any, kinds: tuple) -> Any:
     def entry(frame: Any) -> None:
         # The runtime's addresses differ between processes, so cached code must not hold them.
         thread_number, team_size, job = frame[0]
@@ -76,11 +76,18 @@ def _compile(kernel: Callable[..., None], job_class: type, kinds: tuple) -> Any:
         return build(cache=False)(entry)
 
 
+def require_sizes(**expected: tuple[Tensor | None, int]) -> None:
+    """Kernels neither broadcast nor check bounds, so each tensor given must hold exactly this many elements."""
+    for name, (tensor, size) in expected.items():
+        if tensor is not None and tensor.numel() != size:
+            raise ValueError(f"`{name}` has shape {tuple(tensor.shape)}, but this call needs {size} elements")
+
+
 def bind(kernel: Callable[..., None], job: Any, work: int) -> Bound:
     """A call of `kernel(job, thread, threads)` on every thread, without the GIL.
 
-    `job` is a named tuple of ints, floats and contiguous tensors. None is a null pointer of the type of `job.out`, so
-    optional arguments cost no further compilation. `work` is roughly how many elements the call touches.
+    `job` is a named tuple of ints, floats and contiguous tensors. An empty tensor is a null pointer. So is None, with
+    the type of `job.out`, so that optional arguments cost no compilation. `work` is roughly the elements touched.
     """
     kinds: list[Any] = []
     values, held = [], []
@@ -92,13 +99,13 @@ def bind(kernel: Callable[..., None], job: Any, work: int) -> Bound:
                     f"{value.dtype} on {value.device} with shape {tuple(value.shape)} and strides {value.stride()}"
                 )
             kinds.append(value.dtype)
-            values.append(value.data_ptr())
+            values.append(value.data_ptr() if value.numel() else 0)
             held.append(value.untyped_storage())
         else:
             kinds.append(job.out.dtype if value is None else type(value))
             values.append(0 if value is None else value)
     with _compiling:
-        function = _compile(kernel, type(job), tuple(kinds))
+        function = _compile(kernel, job.__class__, tuple(kinds))
 
     # All threads or one: GNU's runtime ends the threads that a smaller team leaves out, and must start them again.
     threads = torch.get_num_threads()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .language import Pointer, routine, spread
-from .launch import Bound, bind
+from .launch import Bound, bind, require_sizes
 from .memory import copy, load, store
 from .target import LANES
 from .vectors import total
@@ -44,5 +44,6 @@ def normalise_rows(job: Norm, thread: int, threads: int) -> None:
 
 def bind_rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> Bound:
     width = x.shape[-1]
-    job = Norm(out, x, weight.expand(width), math.prod(x.shape[:-1]), width, float(eps))
+    require_sizes(out=(out, x.numel()), weight=(weight, width))
+    job = Norm(out, x, weight, math.prod(x.shape[:-1]), width, float(eps))
     return bind(normalise_rows, job, x.numel())

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..reference import PAGE
 from .language import Pointer, routine, spread
-from .launch import Bound, bind
-from .memory import copy, load, prefetch, stack, store, transpose
+from .launch import Bound, bind, require_sizes
+from .memory import copy, load, stack, stack_like, store, transpose
 from .norm import normalise
 from .target import LANES
 from .tile import PANEL, ROWS, multiply_tile
@@ -92,12 +92,14 @@ def write_cache(job: Attention, thread: int, threads: int) -> None:
 
 
 @routine
-def _widen_page(job: Attention, to: Pointer, page: Pointer, following: Pointer) -> None:
-    """Convert a page to padded float32 rows. The hardware cannot guess where the next one lies, so fetch it."""
+def _padded(job: Attention, page: Pointer, spare: Pointer) -> Pointer:
+    """A page whose rows are whole panels: itself, or a copy in `spare`."""
+    if job.width == job.padded_width:
+        return page
     for slot in range(PAGE):
         for i in range(0, job.width, LANES):
-            prefetch(following + (slot * job.width + i))
-            store(to + (slot * job.padded_width + i), load(page + (slot * job.width + i), job.width - i))
+            store(spare + (slot * job.padded_width + i), load(page + (slot * job.width + i), job.width - i))
+    return spare
 
 
 @routine
@@ -130,78 +132,77 @@ def _weigh(job: Attention, scores: Pointer, newest: int, peak: Pointer, mass: Po
 
 
 @routine
-def _attend(job: Attention, head: int, first: int, count: int, space: Pointer) -> None:
+def _add_values(
+    sums: Pointer,
+    weights: Pointer,
+    values: Pointer,
+    padded: int,
+    rows: int,
+    slots: int,
+    products: Pointer,
+    ahead: Pointer,
+) -> None:
+    for i in range(0, padded, PANEL):
+        multiply_tile(products, PANEL, weights, PAGE, values + i, padded, rows, slots, ahead + i * PAGE, PANEL)
+        for row in range(rows):
+            for lane in range(0, PANEL, LANES):
+                at = sums + (row * padded + i + lane)
+                store(at, load(at) + load(products + (row * PANEL + lane)))
+
+
+@routine
+def _attend(job: Attention, head: int, first: int, count: int) -> None:
     """Attend for `count` of a KV head's queries, which are numbered token * group + place in the group."""
     width, padded, group = job.width, job.padded_width, job.group
-    queries, sums = space, space + _QUERIES * padded
-    page_rows = sums + _QUERIES * padded
-    key_columns = page_rows + PAGE * padded
-    masses, peaks, newest = stack(_QUERIES * LANES), stack(_QUERIES), stack(_QUERIES)
+    queries, sums, masses, peaks = stack(count * padded), stack(count * padded), stack(count * LANES), stack(count)
+    columns, spare = stack(padded * PAGE), stack_like(job.keys, PAGE * padded)
     scores, products = stack(ROWS * PAGE), stack(ROWS * PANEL)
+    positions = stack_like(job.positions, count)
 
-    leader = first // group
-    begin = max(0, job.positions[leader] + 1 - job.window)
-    end = job.positions[(first + count - 1) // group] + 1
     for query in range(count):
-        token, own_head = (first + query) // group, head * group + (first + query) % group
-        source = job.q + (token * job.q_token_stride + own_head * job.q_head_stride)
+        token, member = divmod(first + query, group)
+        source = job.q + (token * job.q_token_stride + (head * group + member) * job.q_head_stride)
         _prepare(job, queries + query * padded, source, job.q_norm, token)
         for i in range(0, padded, LANES):
             store(sums + (query * padded + i), spread(0.0))
         store(masses + query * LANES, spread(0.0))
-        peaks[query], newest[query] = _FLOOR, job.positions[token] - begin
+        peaks[query], positions[query] = _FLOOR, job.positions[token]
 
+    begin, end = max(0, positions[0] + 1 - job.window), positions[count - 1] + 1
     last_page = (end - 1) // PAGE
     for page in range(begin // PAGE, last_page + 1):
-        here, following = (
-            _page_offset(job, leader, head, page),
-            _page_offset(job, leader, head, min(page + 1, last_page)),
-        )
-        _widen_page(job, page_rows, job.keys + here, job.keys + following)
+        here = _page_offset(job, first // group, head, page)
+        # The hardware cannot guess where the next page lies, so the products fetch it as they go.
+        following = _page_offset(job, first // group, head, min(page + 1, last_page))
+        keys = _padded(job, job.keys + here, spare)
         for slot in range(0, PAGE, LANES):
             for i in range(0, width, LANES):
-                transpose(key_columns + (i * PAGE + slot), PAGE, page_rows + (slot * padded + i), padded)
-        _widen_page(job, page_rows, job.values + here, job.values + following)
+                transpose(columns + (i * PAGE + slot), PAGE, keys + (slot * padded + i), padded)
         # Slots outside this range may hold NaN, which a weight of zero would not cancel.
         low, high = max(begin - page * PAGE, 0), min(end - page * PAGE, PAGE)
+        values = _padded(job, job.values + here, spare) + low * padded
         for tile in range(0, count, ROWS):
-            rows = min(ROWS, count - tile)
+            rows, own = min(ROWS, count - tile), queries + tile * padded
             for slot in range(0, PAGE, PANEL):
-                multiply_tile(
-                    scores + slot, PAGE, queries + tile * padded, padded, key_columns + slot, PAGE, rows, width
-                )
-            for query in range(tile, tile + rows):
-                own = int(newest[query]) + begin - page * PAGE
-                _weigh(
-                    job,
-                    scores + (query - tile) * PAGE,
-                    own,
-                    peaks + query,
-                    masses + query * LANES,
-                    sums + query * padded,
-                )
-            for i in range(0, width, PANEL):
-                multiply_tile(
-                    products, PANEL, scores + low, PAGE, page_rows + (low * padded + i), padded, rows, high - low
-                )
-                for row in range(rows):
-                    for lane in range(0, PANEL, LANES):
-                        at = sums + ((tile + row) * padded + i + lane)
-                        store(at, load(at) + load(products + (row * PANEL + lane)))
+                ahead = job.keys + (following + slot)
+                multiply_tile(scores + slot, PAGE, own, padded, columns + slot, PAGE, rows, width, ahead, PAGE)
+            for row in range(rows):
+                query = tile + row
+                newest = positions[query] - page * PAGE
+                _weigh(job, scores + row * PAGE, newest, peaks + query, masses + query * LANES, sums + query * padded)
+            ahead = job.values + following
+            _add_values(sums + tile * padded, scores + low, values, padded, rows, high - low, products, ahead)
 
     for query in range(count):
-        token, own_head = (first + query) // group, head * group + (first + query) % group
-        out, share = (
-            job.out + (token * job.kv_heads * group + own_head) * width,
-            1 / total(load(masses + query * LANES)),
-        )
+        token, member = divmod(first + query, group)
+        out = job.out + ((token * job.kv_heads + head) * group + member) * width
+        share = 1 / total(load(masses + query * LANES))
         for i in range(0, width, LANES):
             store(out + i, load(sums + (query * padded + i)) * share, width - i)
 
 
 @routine
 def attend(job: Attention, thread: int, threads: int) -> None:
-    space = stack(2 * (_QUERIES + PAGE) * job.padded_width)
     turn = 0
     for run in range(job.runs):
         token, tokens = (job.tiles[2 * run], job.tiles[2 * run + 1]) if job.tiles else (run, 1)
@@ -211,7 +212,7 @@ def attend(job: Attention, thread: int, threads: int) -> None:
         for first in range(token * job.group, end, _QUERIES):
             for head in range(job.kv_heads):
                 if turn % threads == thread:
-                    _attend(job, head, first, min(_QUERIES, end - first), space)
+                    _attend(job, head, first, min(_QUERIES, end - first))
                 turn += 1
 
 
@@ -237,10 +238,12 @@ def bind_attention(
     (tokens, heads, width), kv_heads = q.shape, k.shape[1]
     if cache.shape[2:] != (kv_heads, PAGE, width) or heads % kv_heads:
         raise ValueError(f"a cache of shape {tuple(cache.shape)} does not fit {heads}/{kv_heads} heads of {width}")
+    require_sizes(out=(out, q.numel()), positions=(positions, tokens), sequences=(sequences, tokens))
+    require_sizes(cos=(cos, tokens * width), sin=(sin, tokens * width), q_norm=(q_norm, width), k_norm=(k_norm, width))
     job = Attention(
         *(out, q[:1, :1], k[:1, :1], v[:1, :1], cache[0], cache[1], positions, sequences, page_table[:1]),
         *(positions.new_empty(0) if tiles is None else tiles, cos, sin, q_norm, k_norm),
-        *(*q.stride()[:2], *k.stride()[:2], *v.stride()[:2], page_table.stride(0)),
+        *(q.stride(0), q.stride(1), k.stride(0), k.stride(1), v.stride(0), v.stride(1), page_table.stride(0)),
         *(tokens, tokens if tiles is None else len(tiles), kv_heads, heads // kv_heads),
         *(width, -(-width // PANEL) * PANEL, window or page_table.shape[1] * PAGE),
         *(float(scale), float(softcap), float(eps)),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import reference
 from .language import Pointer, Vector, routine, spread
-from .launch import Bound, bind
+from .launch import Bound, bind, require_sizes
 from .memory import load, stack, stack_like, store
 from .norm import normalise
 from .target import HAS_AMX, HAS_BF16_DOT, LANES
@@ -127,7 +127,10 @@ def bind_linear(
     rows, inputs, outputs = math.prod(x.shape[:-1]), x.shape[-1], out.shape[-1]
     paired = weight.dtype == torch.bfloat16
     if packed is None or (paired and HAS_AMX and rows >= _AMX_ROWS):
-        return torch.no_grad()(lambda: out.copy_(reference.linear(x, weight, None, bias, norm, eps, gate, residual)))
+        args = (x, weight, None, bias, norm, eps, gate, residual)
+        return torch.inference_mode()(lambda: out.copy_(reference.linear(*args)))
+    size = rows * outputs
+    require_sizes(out=(out, size), residual=(residual, size), norm=(norm, inputs), bias=(bias, len(weight)))
     panels, steps, columns, per_word = packed.shape
     if (panels, steps, columns) != (-(-outputs // (LANES if gate else PANEL)), -(-inputs // per_word), PANEL):
         raise ValueError(

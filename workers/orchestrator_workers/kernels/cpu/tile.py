@@ -5,7 +5,7 @@ from numba import types
 from numba.core import cgutils
 
 from .language import BFLOAT16, FLOAT, FLOATS, INT, WORD, WORDS, Address, call, primitive, repeated
-from .memory import CACHE_LINE, prefetch
+from .memory import CACHE_LINE, load, prefetch
 from .target import LANES, REGISTERS
 from .vectors import multiply_add
 
@@ -14,6 +14,10 @@ PANEL = 2 * LANES
 
 ROWS = REGISTERS // 4
 """Most rows in a tile. Their sums take half of the registers."""
+
+
+def _read_weights(b: ir.IRBuilder, at: Address) -> ir.Value:
+    return at.read(b, WORDS) if at.dtype == types.int32 else load(b, at)
 
 
 def _accumulate(b: ir.IRBuilder, x: Address, step: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
@@ -46,7 +50,6 @@ def multiply_tile(
     An int32 panel holds two bfloat16 weights in a word, for two neighbouring elements of `x`. `x` is float32, or
     bfloat16 to use AVX-512-BF16 on such a panel. Each step prefetches from `ahead`, which moves on by `pace`.
     """
-    kind = WORDS if panel.dtype == types.int32 else FLOATS
     done = b.append_basic_block()
     switch = b.switch(rows, done)
     for count in range(1, ROWS + 1):
@@ -56,10 +59,10 @@ def multiply_tile(
         sums = {(r, c): cgutils.alloca_once_value(b, FLOATS(0.0)) for r in range(count) for c in (0, LANES)}
         with cgutils.for_range(b, steps) as loop:
             if ahead is not None:
-                for line in range(0, PANEL, CACHE_LINE // 4):
+                for line in range(0, PANEL, CACHE_LINE * 8 // ahead.dtype.bitwidth):
                     prefetch(b, ahead.plus(b, b.mul(loop.index, pace)).plus(b, INT(line)))
             start = panel.plus(b, b.mul(loop.index, panel_stride))
-            weights = {column: start.plus(b, INT(column)).read(b, kind) for column in (0, LANES)}
+            weights = {column: _read_weights(b, start.plus(b, INT(column))) for column in (0, LANES)}
             for (row, column), slot in sums.items():
                 own = x.plus(b, b.mul(x_stride, INT(row)))
                 b.store(_accumulate(b, own, loop.index, weights[column], b.load(slot)), slot)
