@@ -1,0 +1,150 @@
+"""Attention for one token a sequence, in one kernel.
+
+A long context is split between programs, and the last of them to finish merges their results. The grid has room for the
+longest context, and each program works out on the device whether it has a share.
+"""
+
+import triton
+import triton.language as tl
+
+from .device import pin, prefetch, prefetch_vector, release, threads, wait
+from .heads import LOWEST, PAGE, attend, exponents, fold, load_heads, normalised, oldest, slot
+
+
+@triton.jit
+def _share(
+    at: tl.tensor, shortest: tl.tensor, WINDOW: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's range of the positions before `at`, and how many programs have one."""
+    first = oldest(at, WINDOW)
+    base = first // PAGE * PAGE
+    STEP: tl.constexpr = BLOCK if BLOCK > PAGE else PAGE
+    span = tl.cdiv(tl.maximum(tl.cdiv(at - base, tl.num_programs(1)), shortest), STEP) * STEP
+    begin = base + tl.program_id(1) * span
+    return tl.maximum(begin, first), tl.minimum(begin + span, at), tl.maximum(tl.cdiv(at - base, span), 1)
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor, sizes: tl.tensor, used: tl.tensor, HEADS: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    """Combine the splits' results in a fixed order, so that it makes no difference which finished last."""
+    TOGETHER: tl.constexpr = 8 if HEADS * PADDED <= 512 else 2
+    top = tl.full([HEADS], LOWEST, tl.float32)
+    total, mixed = tl.zeros([HEADS], tl.float32), tl.zeros([HEADS, PADDED], tl.float32)
+    for start in range(0, used, TOGETHER):
+        split = start + tl.arange(0, TOGETHER)[None, :]
+        entry = split * HEADS + tl.arange(0, HEADS)[:, None]
+        # Other processors wrote these, so they must not come from this one's L1 cache.
+        scores = tl.load(sizes + entry, split < used, -float("inf"), cache_modifier=".cg")
+        where = partials + entry[:, :, None] * PADDED + tl.arange(0, PADDED)[None, None, :]
+        parts = tl.load(where, (split < used)[:, :, None], 0.0, cache_modifier=".cg")
+        top, total, fade, weights = fold(top, total, scores)
+        mixed = mixed * fade + tl.sum(weights[:, :, None] * parts, 1)
+    return mixed / total[:, None]
+
+
+@triton.jit(do_not_specialize=["table_stride", "table_rows", "table_width", "pages", "shortest", "ahead"])
+def decode(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    sequences: tl.tensor,
+    page_table: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    sizes: tl.tensor,
+    arrivals: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    table_stride: tl.tensor,
+    table_rows: tl.tensor,
+    table_width: tl.tensor,
+    pages: tl.tensor,
+    shortest: tl.tensor,
+    ahead: tl.tensor,
+    scale: tl.tensor,
+    eps: tl.tensor,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    release(OVERLAP)
+    TEAMS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
+    job, split = tl.program_id(0), tl.program_id(1)
+    token, kv_head, team = (job // (TEAMS * KV_HEADS)).to(tl.int64), job // TEAMS % KV_HEADS, job % TEAMS
+    member = team * HEADS + tl.arange(0, HEADS)[:, None]
+    head, d = kv_head * GROUP + member, tl.arange(0, PADDED)[None, :]
+
+    if OVERLAP:
+        # The metadata may not be written yet. A wrong guess costs only time, provided that it stays in bounds.
+        guess = tl.load(sequences + token, volatile=True)
+        reach = tl.minimum(tl.maximum(tl.load(positions + token, volatile=True), 0), table_width * PAGE).to(tl.int32)
+        low, high, splits = _share(reach, shortest, WINDOW, BLOCK)
+        column = low // PAGE + threads()
+        wanted = (
+            (guess >= 0) & (guess < table_rows) & (column * PAGE < high) & (threads() * splits < ahead) & (team == 0)
+        )
+        likely = tl.load(page_table + guess * table_stride + column, wanted, -1, volatile=True)
+        starts = slot(likely, kv_head, 0, PAGE_STRIDE, WIDTH)
+        prefetch(keys + starts, (likely >= 0) & (likely < pages), PAGE * WIDTH)
+        prefetch(values + starts, (likely >= 0) & (likely < pages), PAGE * WIDTH)
+        prefetch_vector(q_norm, WIDTH)
+        prefetch_vector(k_norm, WIDTH)
+    wait(OVERLAP)
+
+    sequence, at = tl.load(sequences + token), tl.load(positions + token).to(tl.int32)
+    own = tl.full([1, 1], 0, tl.int32) + kv_head
+    value = tl.load(v + token * v_strides[0] + own * v_strides[1] + d, d < WIDTH, 0.0)
+    new_key = load_heads(k + token * k_strides[0] + own * k_strides[1], True, token, cos, sin, k_norm, WIDTH, PADDED)
+    queries = q + token * q_strides[0] + head * q_strides[1]
+    new_query = load_heads(queries, member < GROUP, token, cos, sin, q_norm, WIDTH, PADDED)
+    results, live = out + (token * KV_HEADS * GROUP + head) * WIDTH + d, (member < GROUP) & (d < WIDTH)
+    begin, end, used = _share(at, shortest, WINDOW, BLOCK)
+    pin()
+    if sequence < 0:
+        tl.store(results, tl.zeros([HEADS, PADDED], value.dtype), live)
+    elif split < used:
+        table = page_table + sequence * table_stride
+        own_page = tl.load(table + at // PAGE)
+        query = normalised(new_query, q_norm, eps, WIDTH, value.dtype)
+        key = normalised(new_key, k_norm, eps, WIDTH, value.dtype)
+        score = exponents(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1, keep_dims=True), scale, SOFTCAP)
+        top, total, mixed = attend(
+            query, at, keys, values, table, kv_head, begin, end, scale, WINDOW, SOFTCAP, PAGE_STRIDE, WIDTH, BLOCK
+        )
+        # No program reads the new slot: the first split takes the token's own key and value from its registers.
+        if split + team == 0:
+            own_slot = slot(own_page, kv_head, at, PAGE_STRIDE, WIDTH) + d
+            tl.store(keys + own_slot, key, d < WIDTH)
+            tl.store(values + own_slot, value, d < WIDTH)
+        top, total, fade, weight = fold(top, total, tl.where(split == 0, score, -float("inf")))
+        mixed = (mixed * fade + weight * value.to(tl.float32)) / total[:, None]
+        if used == 1:
+            tl.store(results, mixed, live)
+        else:
+            first = job * tl.num_programs(1) * HEADS
+            entry = first + split * HEADS + tl.arange(0, HEADS)
+            tl.store(partials + entry[:, None] * PADDED + d, mixed)
+            tl.store(sizes + entry, top + tl.log2(total))
+            # One thread counts the arrival, and it must not do so before the others have stored.
+            tl.debug_barrier()
+            if tl.atomic_add(arrivals + job, 1, sem="acq_rel") == used - 1:
+                merged = _merge(partials + first * PADDED, sizes + first, used, HEADS, PADDED)
+                tl.store(results, merged, live)
+                tl.store(arrivals + job, 0)

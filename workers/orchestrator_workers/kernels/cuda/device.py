@@ -1,0 +1,90 @@
+"""What differs between GPUs, and between a GPU and Triton's interpreter.
+
+From Hopper on, a kernel starts while those before it still run, and any number of them may be unfinished. So every
+program calls `wait`, and before that it writes nothing and trusts nothing that it reads. The one exception is the
+weight matrix of `linear`, which must not be computed in the same step. Everything else is only prefetched into the L2
+cache, which later writes keep coherent.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, num_threads
+
+
+class Chip(NamedTuple):
+    """The facts about a GPU that choose tiles."""
+
+    processors: int
+    shared_bytes: int
+    """Most shared memory for one program."""
+    overlaps: bool
+    """Whether it has programmatic dependent launch."""
+
+    @property
+    def launch(self) -> dict[str, bool]:
+        """The keywords that every kernel is launched with."""
+        return {"OVERLAP": self.overlaps, "launch_pdl": self.overlaps}
+
+
+@cache
+def chip_of(device: torch.device) -> Chip:
+    if triton.knobs.runtime.interpret:
+        return Chip(processors=8, shared_bytes=99 << 10, overlaps=False)
+    facts = torch.cuda.get_device_properties(device)
+    return Chip(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9)
+
+
+def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:
+    """Round up to a power of two, then clamp."""
+    return max(least, min(most, 1 << max(size - 1, 0).bit_length()))
+
+
+@triton.jit
+def release(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start."""
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait(OVERLAP: tl.constexpr) -> None:
+    """Wait until every earlier kernel has finished and its writes are visible."""
+    if OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
+def pin() -> None:
+    """Start the loads above before those below. The assembler would move each down to its use, and wait there."""
+    tl.debug_barrier()
+
+
+@triton.jit
+def threads() -> tl.tensor:
+    """One index a thread. Threads share the elements of a smaller tensor, and each would repeat its prefetch."""
+    return tl.arange(0, num_threads())
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr) -> None:
+    """Ask for `COUNT` elements from each of `starts` to be brought into the L2 cache. Needs Hopper."""
+    SIZE: tl.constexpr = COUNT * starts.dtype.element_ty.primitive_bitwidth // 128 * 16
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [starts.to(tl.int64) & -16, tl.where(mask, SIZE, 0)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def prefetch_vector(vector: tl.tensor, COUNT: tl.constexpr) -> None:
+    """Have the first program prefetch a vector that all will read, if there is one."""
+    if vector is not None:
+        prefetch(vector + threads(), threads() + tl.program_id(0) + tl.program_id(1) == 0, COUNT)

@@ -1,0 +1,112 @@
+"""Choose tiles for paged attention and launch its kernels."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from ..reference import PAGE, TILE
+from .decode import decode
+from .device import Chip, chip_of, power_of_two
+from .prefill import prefill, remember
+
+PROGRAMS_PER_PROCESSOR = 4
+"""Decode splits contexts until it has about this many programs."""
+
+MOST_SPLITS = 32
+
+SHORTEST_SPLIT = 256
+"""Merging costs more than one program takes over fewer positions than this."""
+
+PREFETCH_BYTES = 32 << 20
+
+
+class Tiling(NamedTuple):
+    """One program's share of attention."""
+
+    queries: int
+    block: int
+    """Cached positions taken in one step."""
+    warps: int
+    stages: int
+
+
+def _decode_tiling(jobs: int, group: int, head_bytes: int, chip: Chip) -> Tiling:
+    return Tiling(power_of_two(group, most=16), power_of_two(16384 // head_bytes, 16, 64), 4, 3)
+
+
+def _prefill_tiling(padded: int, element_size: int, chip: Chip) -> Tiling:
+    if element_size > 2:
+        return Tiling(32, 16, 4, 1)
+    return Tiling(64, 64 if padded <= 128 else 32, 4, 2)
+
+
+@cache
+def _arrivals(device: torch.device) -> Tensor:
+    """How many splits of each context have finished. The last resets its count, so all are zero between kernels."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("decode attention keeps counters that must outlive any graph: call it once before capturing")
+    return torch.zeros(PROGRAMS_PER_PROCESSOR * chip_of(device).processors, dtype=torch.int32, device=device)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Tensor,
+    positions: Tensor,
+    sequences: Tensor,
+    page_table: Tensor,
+    tiles: Tensor | None,
+    scale: float,
+    window: int,
+    softcap: float,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """See `reference.attention`. Each page of `cache` and each row of `page_table` is contiguous."""
+    chip, (tokens, heads, width), kv_heads = chip_of(q.device), q.shape, k.shape[1]
+    group, padded = heads // kv_heads, power_of_two(width, 16)
+    out = q.new_empty(q.shape)
+    paging = (*cache.unbind(), positions.contiguous(), sequences.contiguous(), page_table)
+    q_strides, k_strides, v_strides = (x.stride()[:2] for x in (q, k, v))
+    shape = (kv_heads, group, cache.stride(1), width, padded)
+
+    if tiles is not None:
+        together = power_of_two(kv_heads, most=max(1, 1024 // padded))
+        remember[tokens, triton.cdiv(kv_heads, together)](
+            *(k, v, *paging, cos, sin, k_norm, out, k_strides, v_strides, page_table.stride(0), eps, *shape, together),
+            **chip.launch,
+        )
+        tiling = _prefill_tiling(padded, q.element_size(), chip)
+        prefill[(len(tiles) * kv_heads * triton.cdiv(TILE * group, tiling.queries),)](
+            *(q, *paging, tiles.contiguous(), cos, sin, q_norm, out, q_strides, page_table.stride(0), scale, eps),
+            *(window, softcap, *shape, tiling.queries, tiling.block),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            **chip.launch,
+        )
+        return out
+
+    tiling = _decode_tiling(tokens * kv_heads, group, padded * q.element_size(), chip)
+    jobs = tokens * kv_heads * triton.cdiv(group, tiling.queries)
+    longest = page_table.shape[1] * PAGE
+    room = PROGRAMS_PER_PROCESSOR * chip.processors // max(jobs, 1)
+    splits = max(1, min(room, MOST_SPLITS, triton.cdiv(min(window or longest, longest), SHORTEST_SPLIT)))
+    sizes = q.new_empty(jobs, splits, tiling.queries, dtype=torch.float32)
+    partials = sizes.new_empty(*sizes.shape, padded)
+    ahead = PREFETCH_BYTES // (max(jobs, 1) * 2 * PAGE * width * q.element_size())
+    decode[jobs, splits](
+        *(q, k, v, *paging, cos, sin, q_norm, k_norm, out, partials, sizes, _arrivals(q.device)),
+        *(q_strides, k_strides, v_strides, page_table.stride(0), *page_table.shape, cache.shape[1]),
+        *(SHORTEST_SPLIT, ahead, scale, eps, window, softcap, *shape, tiling.queries, tiling.block),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **chip.launch,
+    )
+    return out

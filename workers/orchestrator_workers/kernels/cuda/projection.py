@@ -1,0 +1,225 @@
+"""Norm, projection, gate and residual: one kernel for a few rows, and cuBLAS between two small ones for many."""
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .device import Chip, chip_of, pin, power_of_two, prefetch, prefetch_vector, release, threads, wait
+from .norm import rms_norm
+
+PREFETCH_BYTES = 16 << 20
+"""How much of a weight to ask for ahead of its use. More would push itself out of the L2 cache."""
+
+
+class Tiling(NamedTuple):
+    """One program's share of a projection."""
+
+    rows: int
+    columns: int
+    """Rows of the weight, so twice the results when there is a gate."""
+    depth: int
+    """Inputs taken in one step."""
+    slices: int
+    """Parts of a step that go to different warps. A narrow tile has no other work to share between them."""
+    warps: int
+    stages: int
+
+
+@triton.jit
+def _gated(switch: tl.tensor, value: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    if GATE == "silu":
+        steepened = switch
+    else:
+        tl.static_assert(GATE == "gelu_tanh", "unknown gate")
+        steepened = 1.5957691216057308 * (switch + 0.044715 * switch * switch * switch)
+    return switch * tl.sigmoid(steepened) * value
+
+
+@triton.jit
+def _accumulate(
+    sums: tl.tensor, squares: tl.tensor, x: tl.tensor, w: tl.tensor, norm: tl.tensor, k: tl.tensor, INPUTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add `x` times the transpose of `w` to `sums` and, under a norm, `x` times its own transpose to `squares`."""
+    if norm is not None:
+        gain = tl.load(norm + k, k < INPUTS, 0.0)
+    if x.shape[-2] == 1:
+        wide = x.to(tl.float32)
+        if norm is not None:
+            squares += tl.sum(wide * wide, 1)[None, :]
+            wide *= gain.to(tl.float32)
+        sums += tl.sum(w.to(tl.float32) * wide, 1)[None, :]
+    else:
+        if norm is not None:
+            squares = tl.dot(x, tl.trans(x), squares)
+            # The gain goes on the weight because `x` is not normalised yet, and could overflow float16.
+            w *= gain
+        sums = tl.dot(x, tl.trans(w), sums)
+    return sums, squares
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _project(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    norm: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    RESULTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUT_STRIDE: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    GATE: tl.constexpr,
+    AHEAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SLICES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    release(OVERLAP)
+    # Under a gate each switch lies beside its value, so that one product gives both.
+    PARTS: tl.constexpr = 1 if GATE is None else 2
+    KEPT: tl.constexpr = COLUMNS // PARTS
+    row_blocks = 1 if ROWS == 1 else tl.cdiv(rows, ROWS)
+    first, row_block = tl.program_id(0) // row_blocks * KEPT, tl.program_id(0) % row_blocks
+    row = row_block * ROWS + tl.arange(0, ROWS)[:, None]
+    real = tl.full([1, 1], True, tl.int1) if ROWS == 1 else row < rows
+    output = _outputs(first, tl.arange(0, COLUMNS), RESULTS, PARTS)
+    k = tl.arange(0, DEPTH // SLICES)[None, :]
+    sums, squares = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, ROWS], tl.float32)
+    if SLICES > 1:
+        k = tl.arange(0, SLICES)[:, None, None] * (DEPTH // SLICES) + k[None, :, :]
+        sums, squares = tl.zeros([SLICES, ROWS, COLUMNS], tl.float32), tl.zeros([SLICES, ROWS, ROWS], tl.float32)
+    xs = x + row * INPUTS + k
+    ws = weight + output[:, None] * OUTPUT_STRIDE + k.to(tl.int64) * INPUT_STRIDE
+
+    if DEPTH >= INPUTS:
+        w = tl.load(ws, k < INPUTS, 0.0, eviction_policy="evict_first")
+    elif OVERLAP and AHEAD:
+        starts = weight + _outputs(first, threads(), RESULTS, PARTS) * OUTPUT_STRIDE
+        prefetch(starts, (threads() < COLUMNS) & (row_block == 0), AHEAD)
+    if OVERLAP:
+        prefetch_vector(norm, INPUTS)
+        prefetch_vector(bias, RESULTS * PARTS)
+    wait(OVERLAP)
+
+    result = first + tl.arange(0, KEPT)[None, :]
+    live = real & (result < RESULTS)
+    if residual is not None:
+        skipped = tl.load(residual + row * RESULTS + result, live)
+    if bias is not None:
+        offset = tl.load(bias + output[None, :])
+    if residual is not None or bias is not None:
+        pin()
+    if DEPTH >= INPUTS:
+        sums, squares = _accumulate(sums, squares, tl.load(xs, real & (k < INPUTS), 0.0), w, norm, k, INPUTS)
+    else:
+        for start in range(0, INPUTS, DEPTH):
+            inside = k < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - start)
+            w = tl.load(ws + tl.cast(start, tl.int64) * INPUT_STRIDE, inside, 0.0, eviction_policy="evict_first")
+            part = tl.load(xs + start, real & inside, 0.0)
+            sums, squares = _accumulate(sums, squares, part, w, norm, start + k, INPUTS)
+
+    if SLICES > 1:
+        sums = tl.sum(sums, 0)
+    if norm is not None:
+        if ROWS > 1:
+            diagonal = tl.arange(0, ROWS)[:, None] == tl.arange(0, ROWS)[None, :]
+            squares = tl.sum(tl.where(diagonal, squares, 0.0), -1)
+            squares = (tl.sum(squares, 0) if SLICES > 1 else squares)[:, None]
+        sums *= tl.rsqrt(squares / INPUTS + eps)
+    if bias is not None:
+        sums += offset.to(tl.float32)
+    if GATE is not None:
+        switch, value = tl.split(tl.reshape(sums, [ROWS, KEPT, 2]))
+        sums = _gated(switch, value, GATE)
+    if residual is not None:
+        sums += skipped.to(tl.float32)
+    tl.store(out + row * RESULTS + result, sums, live)
+
+
+@triton.jit
+def _outputs(first: tl.tensor, column: tl.tensor, RESULTS: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """The weight's row for each column of a tile. Those past the end wrap round, so loads need no mask."""
+    return ((first + column // PARTS) % RESULTS + column % PARTS * RESULTS).to(tl.int64)
+
+
+@triton.jit
+def _finish(
+    y: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    RESULTS: tl.constexpr,
+    GATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    release(OVERLAP)
+    row = tl.program_id(0).to(tl.int64) * RESULTS
+    result = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = result < RESULTS
+    wait(OVERLAP)
+    if GATE is None:
+        sums = tl.load(y + row + result, live).to(tl.float32)
+    else:
+        switch = y + 2 * row + result
+        sums = _gated(tl.load(switch, live).to(tl.float32), tl.load(switch + RESULTS, live).to(tl.float32), GATE)
+    if residual is not None:
+        sums += tl.load(residual + row + result, live).to(tl.float32)
+    tl.store(out + row + result, sums, live)
+
+
+def _tiling(rows: int, weight: Tensor, chip: Chip) -> Tiling | None:
+    """How to fuse this projection, or None where cuBLAS is faster."""
+    outputs, inputs = weight.shape
+    if rows == 1 and weight.stride(1) == 1:
+        depth = power_of_two(inputs, 16, 16384)
+        columns = power_of_two(16384 // depth, 2, 8)
+        return Tiling(1, columns, depth, 1, power_of_two(columns * depth // 4096, 4, 16), 1)
+    if rows > 32 or weight.element_size() > 2:
+        return None
+    columns = power_of_two(outputs // chip.processors, 16, 32)
+    return Tiling(power_of_two(rows, 16), columns, 256, 4, 4, 3)
+
+
+def pack(weight: Tensor, gated: bool) -> None:
+    """The kernels read a weight where it lies, so the GPU holds no second copy."""
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    packed: Tensor | None,
+    bias: Tensor | None,
+    norm: Tensor | None,
+    eps: float,
+    gate: str | None,
+    residual: Tensor | None,
+) -> Tensor:
+    """See `reference.linear`. `weight` is read early, so it must not be the result of a kernel just before."""
+    chip, rows, (outputs, inputs) = chip_of(x.device), x.shape[:-1].numel(), weight.shape
+    results = outputs if gate is None else outputs // 2
+    tiling = _tiling(rows, weight, chip)
+    if tiling is None:
+        y = F.linear(x if norm is None else rms_norm(x, norm, eps), weight, bias)
+        if gate is None and residual is None:
+            return y
+        out = y if gate is None else x.new_empty(*x.shape[:-1], results)
+        _finish[rows, triton.cdiv(results, 1024)](y, residual, out, results, gate, 1024, **chip.launch)
+        return out
+    out = x.new_empty(*x.shape[:-1], results)
+    ahead = min(inputs, PREFETCH_BYTES // (outputs * weight.element_size())) if weight.stride(1) == 1 else 0
+    _project[(triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, tiling.columns),)](
+        *(x, weight, bias, norm, residual, out, rows, eps, results, inputs, *weight.stride(), gate, ahead),
+        *(tiling.rows, tiling.columns, tiling.depth, tiling.slices),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **chip.launch,
+    )
+    return out
