@@ -72,10 +72,16 @@ def test_a_fused_norm_survives_activations_near_the_float16_limit(rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 8, 32, 64])
+@pytest.mark.parametrize("rows", [1, 2, 16, 32, 64, 128])
 @pytest.mark.parametrize(
     "case",
-    [(1024, 4096, "norm"), (3072, 1024, "residual"), (4096, 24576, "norm silu"), (18944, 3584, "residual")],
+    [
+        (1024, 4096, "norm"),
+        (3072, 1024, "residual"),
+        (4096, 24576, "norm silu"),
+        (18944, 3584, "residual"),
+        (1600, 6400, "transposed bias"),
+    ],
     ids=str,
 )
 def test_projections_of_real_widths(rows, case):
@@ -125,6 +131,16 @@ def test_split_contexts_merge_call_after_call(heads, window):
 )
 def test_long_contexts(runs):
     args = attention_args(torch.bfloat16, runs, 32, 8, 128, 1280)
+    want = reference.attention(*widened(args))
+    assert_matches(cuda.attention(*args), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
+@pytest.mark.parametrize("rows", [1, 160])
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(2, 2, 80), (4, 2, 256), (7, 1, 64)])
+def test_decode_alone_and_in_a_batch_that_fills_the_chip(dtype, rows, heads, kv_heads, width):
+    args = attention_args(dtype, [(2500, 1)] + [(n, 1) for n in range(rows - 1)], heads, kv_heads, width, 80)
     want = reference.attention(*widened(args))
     assert_matches(cuda.attention(*args), want)
 

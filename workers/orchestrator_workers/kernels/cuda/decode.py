@@ -82,9 +82,10 @@ def decode(
     PADDED: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    release(OVERLAP)
+    release(OVERLAP and EARLY)
     TEAMS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
     job, split = tl.program_id(0), tl.program_id(1)
     token, kv_head, team = (job // (TEAMS * KV_HEADS)).to(tl.int64), job // TEAMS % KV_HEADS, job % TEAMS
@@ -107,6 +108,7 @@ def decode(
         prefetch_vector(q_norm, WIDTH)
         prefetch_vector(k_norm, WIDTH)
     wait(OVERLAP)
+    release(OVERLAP and not EARLY)
 
     sequence, at = tl.load(sequences + token), tl.load(positions + token).to(tl.int32)
     own = tl.full([1, 1], 0, tl.int32) + kv_head
@@ -115,8 +117,8 @@ def decode(
     queries = q + token * q_strides[0] + head * q_strides[1]
     new_query = load_heads(queries, member < GROUP, token, cos, sin, q_norm, WIDTH, PADDED)
     results, live = out + (token * KV_HEADS * GROUP + head) * WIDTH + d, (member < GROUP) & (d < WIDTH)
-    begin, end, used = _share(at, shortest, WINDOW, BLOCK)
     pin()
+    begin, end, used = _share(at, shortest, WINDOW, BLOCK)
     if sequence < 0:
         tl.store(results, tl.zeros([HEADS, PADDED], value.dtype), live)
     elif split < used:

@@ -35,7 +35,8 @@ def chip_of(device: torch.device) -> Chip:
     if triton.knobs.runtime.interpret:
         return Chip(processors=8, shared_bytes=99 << 10, overlaps=False)
     facts = torch.cuda.get_device_properties(device)
-    return Chip(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9)
+    shared_bytes = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Chip(facts.multi_processor_count, shared_bytes, facts.major >= 9)
 
 
 def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:
@@ -45,7 +46,10 @@ def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:
 
 @triton.jit
 def release(OVERLAP: tl.constexpr) -> None:
-    """Let the next kernel start."""
+    """Let the next kernel start.
+
+    Before `wait` suits small programs. Large ones that start so early seem to crowd onto the few processors with room.
+    """
     if OVERLAP:
         gdc_launch_dependents()
 

@@ -36,11 +36,11 @@ def remember(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Write a token's keys and values, or zero the result of a padding token, which no tile covers."""
-    release(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     kv_head, d = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, PADDED)[None, :]
     live = (kv_head < KV_HEADS) & (d < WIDTH)
     wait(OVERLAP)
+    release(OVERLAP)
     sequence, at = tl.load(sequences + token), tl.load(positions + token)
     if sequence < 0:
         for member in range(GROUP):
@@ -84,12 +84,12 @@ def prefill(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Attend for `ROWS` of a tile's pairs of token and query head. They share a KV head, and so their loads."""
-    release(OVERLAP)
     PARTS: tl.constexpr = (TILE * GROUP + ROWS - 1) // ROWS
     # Later tiles have longer contexts, so they start first.
     job = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, part, kv_head = job // (KV_HEADS * PARTS), job // KV_HEADS % PARTS, job % KV_HEADS
     wait(OVERLAP)
+    release(OVERLAP)
     first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1).to(tl.int32)
     if part * ROWS < count * GROUP:
         pair = part * ROWS + tl.arange(0, ROWS)[:, None]

@@ -13,6 +13,12 @@ from .norm import rms_norm
 PREFETCH_BYTES = 16 << 20
 """How much of a weight to ask for ahead of its use. More would push itself out of the L2 cache."""
 
+FUSED_NORM_ROWS = 16
+"""Every program repeats a fused norm. For more rows than this, a kernel of its own costs less."""
+
+FUSED_ROWS = 32
+"""cuBLAS is faster for more rows than this."""
+
 
 class Tiling(NamedTuple):
     """One program's share of a projection."""
@@ -26,6 +32,8 @@ class Tiling(NamedTuple):
     """Parts of a step that go to different warps. A narrow tile has no other work to share between them."""
     warps: int
     stages: int
+    early: bool
+    """Whether to `release` the next kernel before waiting."""
 
 
 @triton.jit
@@ -42,7 +50,10 @@ def _gated(switch: tl.tensor, value: tl.tensor, GATE: tl.constexpr) -> tl.tensor
 def _accumulate(
     sums: tl.tensor, squares: tl.tensor, x: tl.tensor, w: tl.tensor, norm: tl.tensor, k: tl.tensor, INPUTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Add `x` times the transpose of `w` to `sums` and, under a norm, `x` times its own transpose to `squares`."""
+    """Add `w` times the transpose of `x` to `sums` and, under a norm, `x` times its own transpose to `squares`.
+
+    The weight is on the left because tensor cores take as few as 8 columns, but no fewer than 16 or 64 rows.
+    """
     if norm is not None:
         gain = tl.load(norm + k, k < INPUTS, 0.0)
     if x.shape[-2] == 1:
@@ -50,13 +61,13 @@ def _accumulate(
         if norm is not None:
             squares += tl.sum(wide * wide, 1)[None, :]
             wide *= gain.to(tl.float32)
-        sums += tl.sum(w.to(tl.float32) * wide, 1)[None, :]
+        sums += tl.sum(w.to(tl.float32) * wide, 1)[:, None]
     else:
         if norm is not None:
             squares = tl.dot(x, tl.trans(x), squares)
             # The gain goes on the weight because `x` is not normalised yet, and could overflow float16.
             w *= gain
-        sums = tl.dot(x, tl.trans(w), sums)
+        sums = tl.dot(w, tl.trans(x), sums)
     return sums, squares
 
 
@@ -80,9 +91,10 @@ def _project(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     SLICES: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    release(OVERLAP)
+    release(OVERLAP and EARLY)
     # Under a gate each switch lies beside its value, so that one product gives both.
     PARTS: tl.constexpr = 1 if GATE is None else 2
     KEPT: tl.constexpr = COLUMNS // PARTS
@@ -92,10 +104,10 @@ def _project(
     real = tl.full([1, 1], True, tl.int1) if ROWS == 1 else row < rows
     output = _outputs(first, tl.arange(0, COLUMNS), RESULTS, PARTS)
     k = tl.arange(0, DEPTH // SLICES)[None, :]
-    sums, squares = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, ROWS], tl.float32)
+    sums, squares = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([ROWS, ROWS], tl.float32)
     if SLICES > 1:
         k = tl.arange(0, SLICES)[:, None, None] * (DEPTH // SLICES) + k[None, :, :]
-        sums, squares = tl.zeros([SLICES, ROWS, COLUMNS], tl.float32), tl.zeros([SLICES, ROWS, ROWS], tl.float32)
+        sums, squares = tl.zeros([SLICES, COLUMNS, ROWS], tl.float32), tl.zeros([SLICES, ROWS, ROWS], tl.float32)
     xs = x + row * INPUTS + k
     ws = weight + output[:, None] * OUTPUT_STRIDE + k.to(tl.int64) * INPUT_STRIDE
 
@@ -108,6 +120,7 @@ def _project(
         prefetch_vector(norm, INPUTS)
         prefetch_vector(bias, RESULTS * PARTS)
     wait(OVERLAP)
+    release(OVERLAP and not EARLY)
 
     result = first + tl.arange(0, KEPT)[None, :]
     live = real & (result < RESULTS)
@@ -126,6 +139,7 @@ def _project(
             part = tl.load(xs + start, real & inside, 0.0)
             sums, squares = _accumulate(sums, squares, part, w, norm, start + k, INPUTS)
 
+    sums = tl.trans(sums)
     if SLICES > 1:
         sums = tl.sum(sums, 0)
     if norm is not None:
@@ -160,11 +174,11 @@ def _finish(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    release(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * RESULTS
     result = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = result < RESULTS
     wait(OVERLAP)
+    release(OVERLAP)
     if GATE is None:
         sums = tl.load(y + row + result, live).to(tl.float32)
     else:
@@ -180,12 +194,23 @@ def _tiling(rows: int, weight: Tensor, chip: Chip) -> Tiling | None:
     outputs, inputs = weight.shape
     if rows == 1 and weight.stride(1) == 1:
         depth = power_of_two(inputs, 16, 16384)
-        columns = power_of_two(16384 // depth, 2, 8)
-        return Tiling(1, columns, depth, 1, power_of_two(columns * depth // 4096, 4, 16), 1)
-    if rows > 32 or weight.element_size() > 2:
+        return Tiling(1, 4 if depth <= 8192 else 2, depth, 1, power_of_two(depth // 1024), 1, early=True)
+    if rows > FUSED_ROWS or weight.element_size() > 2:
         return None
-    columns = power_of_two(outputs // chip.processors, 16, 32)
-    return Tiling(power_of_two(rows, 16), columns, 256, 4, 4, 3)
+    together, share = power_of_two(rows, 8), outputs // chip.processors
+    if share >= 40:
+        columns, slices, stages = 64, 1, 4
+        depth = 128 if together > 16 or share >= 128 else 256
+    else:
+        columns, stages = power_of_two(share, 16, 32), 5
+        depth = power_of_two(inputs // 4, 64, 512)
+        if together > 16 and 2 * outputs <= columns * chip.processors:
+            together //= 2
+        slices = 1 if together * columns >= 1024 and depth < 512 else 4
+    # All stages but one hold a step in shared memory, and the reductions need a little too.
+    while (stages - 1) * (together + columns) * depth * weight.element_size() > chip.shared_bytes * 3 // 4:
+        depth //= 2
+    return Tiling(together, columns, depth, slices, 4, stages, early=rows > FUSED_NORM_ROWS and outputs > inputs)
 
 
 def pack(weight: Tensor, gated: bool) -> None:
@@ -206,8 +231,10 @@ def linear(
     chip, rows, (outputs, inputs) = chip_of(x.device), x.shape[:-1].numel(), weight.shape
     results = outputs if gate is None else outputs // 2
     tiling = _tiling(rows, weight, chip)
+    if norm is not None and (tiling is None or rows > FUSED_NORM_ROWS):
+        x, norm = rms_norm(x, norm, eps), None
     if tiling is None:
-        y = F.linear(x if norm is None else rms_norm(x, norm, eps), weight, bias)
+        y = F.linear(x, weight, bias)
         if gate is None and residual is None:
             return y
         out = y if gate is None else x.new_empty(*x.shape[:-1], results)
@@ -217,7 +244,7 @@ def linear(
     ahead = min(inputs, PREFETCH_BYTES // (outputs * weight.element_size())) if weight.stride(1) == 1 else 0
     _project[(triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, tiling.columns),)](
         *(x, weight, bias, norm, residual, out, rows, eps, results, inputs, *weight.stride(), gate, ahead),
-        *(tiling.rows, tiling.columns, tiling.depth, tiling.slices),
+        *(tiling.rows, tiling.columns, tiling.depth, tiling.slices, tiling.early),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **chip.launch,

@@ -17,7 +17,11 @@ NOTHING = tl.constexpr(-float("inf"))
 
 @triton.jit
 def _read(logits: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    x = tl.load(logits + token, token < VOCABULARY, NOTHING).to(tl.float32)
+    return tl.load(logits + token, token < VOCABULARY, NOTHING).to(tl.float32)
+
+
+@triton.jit
+def _comparable(x: tl.tensor) -> tl.tensor:
     return tl.where(x == x, x, NOTHING)
 
 
@@ -40,7 +44,7 @@ def _find_peaks(
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = chunk * LANES + tl.arange(0, LANES)
     wait(OVERLAP)
-    top, leader = _first_largest(_read(logits + row * VOCABULARY, token, VOCABULARY), token)
+    top, leader = _first_largest(_comparable(_read(logits + row * VOCABULARY, token, VOCABULARY)), token)
     tl.store(peaks + row * tl.num_programs(1) + chunk, top)
     tl.store(leaders + row * tl.num_programs(1) + chunk, leader)
 
@@ -53,16 +57,18 @@ def _ranked(rank: tl.tensor, SPARE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _kth_largest(logits: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
-    """Bisect for the largest value that `k` logits reach."""
+def _below_top_k(logits: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """Bisect for the largest value that `k` logits reach, and give the value just below it."""
     SPARE: tl.constexpr = 23 - logits.dtype.element_ty.fp_mantissa_width
     lane = tl.arange(0, LANES)
-    best, second = tl.full([LANES], NOTHING, tl.float32), tl.full([LANES], NOTHING, tl.float32)
-    for start in tl.range(0, VOCABULARY, LANES, loop_unroll_factor=4):
-        x = _read(logits, start + lane, VOCABULARY)
+    best = tl.full([LANES], NOTHING, tl.float32)
+    second, third = best, best
+    for start in tl.range(0, VOCABULARY, LANES, num_stages=4):
+        x = _comparable(_read(logits, start + lane, VOCABULARY))
+        third = tl.maximum(third, tl.minimum(second, x))
         best, second = tl.maximum(best, x), tl.maximum(second, tl.minimum(best, x))
 
-    # The lanes' two best give a lower bound without touching memory. It is exact unless a lane holds three of the k.
+    # The lanes' two best give a lower bound without touching memory. It is exact unless a third passes it.
     infinity = tl.full([], 0x7F800000 >> SPARE, tl.int64)
     low, high = -infinity, infinity
     while low < high:
@@ -71,20 +77,20 @@ def _kth_largest(logits: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr, LANE
         enough = tl.sum((best >= bar).to(tl.int32) + (second >= bar).to(tl.int32)) >= k
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
 
-    high, middle = infinity, low + 1
+    high = tl.where(tl.max(third) > _ranked(low, SPARE), infinity, low)
     while low < high:
+        middle = (low + high + 1) >> 1
         bar, counts = _ranked(middle, SPARE), tl.zeros([LANES], tl.int32)
-        for start in tl.range(0, VOCABULARY, LANES, loop_unroll_factor=4):
+        for start in tl.range(0, VOCABULARY, LANES, num_stages=4):
             counts += (_read(logits, start + lane, VOCABULARY) >= bar).to(tl.int32)
         enough = tl.sum(counts) >= k
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
-        middle = (low + high + 1) >> 1
-    return _ranked(low, SPARE)
+    return _ranked(tl.maximum(low - 1, -infinity), SPARE)
 
 
 @triton.jit
-def _mass(x: tl.tensor, least: tl.tensor, above: tl.tensor, top: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
-    return tl.where((x >= least) & (x > above), tl.exp2((x - top) * sharpness), 0.0)
+def _mass(x: tl.tensor, above: tl.tensor, top: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    return tl.where(x > above, tl.exp2((x - top) * sharpness), 0.0)
 
 
 @triton.jit
@@ -123,18 +129,18 @@ def _choose(
         top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
         seed, position = tl.load(seeds + row), tl.load(positions + row).to(tl.uint32)
         sharpness = 1.4426950408889634 / tl.maximum(temperature, 1e-30)
-        least = tl.full([], NOTHING, tl.float32)
+        above = tl.full([], NOTHING, tl.float32)
         if (top_k > 0) & (top_k < VOCABULARY):
-            least = _kth_largest(logits, top_k, VOCABULARY, LANES)
+            above = _below_top_k(logits, top_k, VOCABULARY, LANES)
 
         # Top-p by rejection. A draw is kept if the tokens above it hold less than the budget. Otherwise all that may
         # be kept are among those, and the next draw is from them alone.
-        above, budget = tl.full([], NOTHING, tl.float32), tl.zeros([], tl.float32)
+        budget = tl.zeros([], tl.float32)
         attempt, searching = tl.zeros([], tl.uint32), tl.full([], True, tl.int1)
         while searching:
             masses = tl.zeros([LANES], tl.float32)
-            for start in tl.range(0, VOCABULARY, LANES, loop_unroll_factor=4):
-                masses += _mass(_read(logits, start + tl.arange(0, LANES), VOCABULARY), least, above, top, sharpness)
+            for start in tl.range(0, VOCABULARY, LANES, num_stages=4):
+                masses += _mass(_read(logits, start + tl.arange(0, LANES), VOCABULARY), above, top, sharpness)
             total = tl.sum(masses)
             searching = (total > 0) & (total >= budget)
             if searching:
@@ -142,7 +148,7 @@ def _choose(
                 for_lane, for_chunk, _, _ = tl.philox(seed, position, attempt, attempt * 0, attempt * 0)
                 lane = _pick(masses, for_lane)
                 x = _read(logits, chunk * LANES + lane, VOCABULARY)
-                token = _pick(_mass(x, least, above, top, sharpness), for_chunk) * LANES + lane
+                token = _pick(_mass(x, above, top, sharpness), for_chunk) * LANES + lane
                 above = _read(logits, token, VOCABULARY)
                 attempt += 1
                 searching = (top_p < 1) & (above < top)
