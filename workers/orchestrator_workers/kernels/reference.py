@@ -1,5 +1,6 @@
 """What each fused operator computes, in plain torch. The kernels are tested and verified against this."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -12,7 +13,7 @@ PAGE = 32
 TILE = 64
 """Most query rows in one tile of a prefill step."""
 
-GATES = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+GATES: dict[str, Callable[..., Tensor]] = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

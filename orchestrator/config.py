@@ -1,0 +1,72 @@
+"""The options of an `Orchestrator`, checked once."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from orchestrator_workers.protocol.errors import UsageError
+
+MOST_RANKS = 1024
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16", "auto": None}
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise UsageError(f"{name} must be a whole number {limits}, not {value!r}.")
+    return int(value)
+
+
+def dtype_name(dtype: Any) -> str | None:
+    name = None if dtype is None else str(dtype).removeprefix("torch.")
+    name = _SHORT_DTYPES.get(name or "auto", name)
+    if name is not None and name not in DTYPES:
+        raise UsageError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    tp: int = 1
+    """Ranks that share one copy of the model."""
+    dp: int = 1
+    """Independent replicas."""
+    tp_plan: Mapping[str, str] | None = None
+    """Module name pattern to style. By default, the model's own plan."""
+    device: str = "auto"
+    """"auto", "cpu", "cuda", or "cuda:N" for the GPUs from N on."""
+    dtype: str | None = None
+    """By default, the model's own."""
+    executor: str = "spawn"
+    seed: int | None = None
+    """For random weights, factories, the ranks' generators and unseeded sampling."""
+    timeout_s: float = 60.0
+    """How long a busy rank may go without getting further before it counts as stuck."""
+    threads: int | None = None
+    """For each rank. By default, the cores are shared out."""
+    random_weights: bool = False
+    trust_remote_code: bool = False
+    progress: bool = False
+    """Show a progress bar during captures."""
+
+    def __post_init__(self) -> None:
+        if whole_number("tp", self.tp) * whole_number("dp", self.dp) > MOST_RANKS:
+            raise UsageError(f"tp x dp is {self.tp * self.dp}, and at most {MOST_RANKS} ranks are supported.")
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise UsageError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
+        if self.executor != "spawn":
+            raise UsageError(f'executor must be "spawn", not {self.executor!r}.')
+        if self.tp_plan is not None and not (
+            isinstance(self.tp_plan, Mapping) and all(isinstance(x, str) for pair in self.tp_plan.items() for x in pair)
+        ):
+            raise UsageError('tp_plan must map module names to styles, as in {"up": "colwise", "down": "rowwise"}.')
+        if not isinstance(self.timeout_s, Real) or not 0 < self.timeout_s < math.inf:
+            raise UsageError(f"timeout_s must be a positive number of seconds, not {self.timeout_s!r}.")
+        if self.seed is not None:
+            whole_number("seed", self.seed, 0, 2**63 - 1)
+        if self.threads is not None:
+            whole_number("threads", self.threads)

@@ -1,0 +1,110 @@
+"""The controller's end of one rank. Like the rest of the fleet, it lives on one event loop."""
+
+import asyncio
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator_workers.protocol import messages as m
+from orchestrator_workers.protocol.channel import HEADER, encode
+from orchestrator_workers.protocol.errors import Fault
+from orchestrator_workers.protocol.grid import Rank
+from orchestrator_workers.protocol.votes import Shape
+
+from .executors.base import Process
+
+
+class _Messages(asyncio.Protocol):
+    def __init__(self, on_message: Callable[[Any], None], on_end: Callable[[], None]) -> None:
+        self._on_message, self._on_end, self._data = on_message, on_end, bytearray()
+
+    def data_received(self, data: bytes) -> None:
+        self._data += data
+        while len(self._data) >= HEADER.size and len(self._data) >= (
+            end := HEADER.size + HEADER.unpack_from(self._data)[0]
+        ):
+            with memoryview(self._data) as view:
+                message = pickle.loads(view[HEADER.size : end])
+            del self._data[:end]
+            self._on_message(message)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._on_end()
+
+
+class Connection:
+    def __init__(self, rank: Rank, process: Process, on_event: Callable[["Connection", Any], None]) -> None:
+        """`on_event` is given what the rank says unasked, and the `Fault` that ends it."""
+        self.rank, self.name, self.process, self._on_event = rank, rank.name, process, on_event
+        self.fault: Fault | None = None
+        self.loaded: m.Loaded | None = None
+        self.bucket: Shape | None = None
+        """The one that it is working on."""
+        self.moved_at = self.waiting_at = 0.0
+        self._pending: dict[int, Callable[[m.Answer], None]] = {}
+        self._ending: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        connect = asyncio.get_running_loop().create_unix_connection
+        self._commands, _ = await connect(lambda: _Messages(self._receive, self.end), sock=self.process.commands)
+        self._control, _ = await connect(lambda: _Messages(self._receive, lambda: None), sock=self.process.control)
+
+    @property
+    def alive(self) -> bool:
+        return self._ending is None
+
+    @property
+    def owes_an_answer(self) -> bool:
+        return bool(self._pending)
+
+    def send(self, number: int, frame: bytes, on_answer: Callable[[m.Answer], None] | None = None) -> None:
+        """Never blocks. `on_answer` is called exactly once, with a fault if the rank ends first."""
+        if on_answer and self.fault:
+            asyncio.get_running_loop().call_soon(on_answer, m.Answer(number, fault=self.fault, fatal=True))
+        elif on_answer:
+            self._pending[number] = on_answer
+        if self.alive:
+            self._commands.write(frame)
+
+    def signal(self, message: m.Abort | m.Ping) -> None:
+        if self.alive:
+            self._control.write(encode(message))
+
+    def _receive(self, message: Any) -> None:
+        if isinstance(message, m.Pong):
+            self.waiting_at = time.monotonic() if message.waiting else 0
+            self.moved_at = time.monotonic() if message.moved else self.moved_at
+        elif self.alive:
+            self.moved_at = time.monotonic()
+            if isinstance(message, m.Working):
+                self.bucket = message.bucket
+            if isinstance(message, m.Answer):
+                self.bucket = None
+                self._pending.pop(message.number)(message)
+            else:
+                self._on_event(self, message)
+
+    def end(self, why: Fault | None = None, grace_s: float = 0.3) -> None:
+        """Make sure that the process is gone. Without `why`, it is ending by itself."""
+        if self._ending is None:
+            self._ending = asyncio.create_task(self._end(why, 0 if why else grace_s))
+
+    async def ended(self) -> None:
+        if self._ending:
+            await asyncio.shield(self._ending)
+
+    async def _end(self, why: Fault | None, grace_s: float) -> None:
+        ending = asyncio.create_task(self.process.end(grace_s))
+        if why is None:
+            # Giving back a GPU can take a process seconds, and its peers need not wait for that.
+            await asyncio.wait([ending], timeout=grace_s + 0.05)
+            summary, _, detail = (ending.result() if ending.done() else "its process died").partition("\n")
+            why = Fault(self.name, summary, detail=detail)
+        self.fault, pending, self._pending = why, self._pending, {}
+        self._on_event(self, why)
+        for number, on_answer in pending.items():
+            on_answer(m.Answer(number, fault=why, fatal=True))
+        await ending
+        self._commands.abort()
+        self._control.abort()

@@ -1,0 +1,162 @@
+"""`Orchestrator`: starts the ranks, and is the user's handle on all of them."""
+
+import os
+import secrets
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any, Self
+
+from orchestrator_workers.protocol import messages as m
+from orchestrator_workers.protocol import wire
+from orchestrator_workers.protocol.errors import OrchestratorError, UsageError
+from orchestrator_workers.protocol.votes import spell
+
+from . import sources, weights
+from .arguments import Dynamic
+from .captured import Captured
+from .config import Options, dtype_name
+from .executors.spawn import SpawnExecutor
+from .fleet import Fleet
+from .progress import CaptureBar
+from .remote import FleetThread, RemoteHost, pack
+from .report import GenerationReport, RankReport, Report, StepReport
+from .step import Step
+
+
+def options_from(given: Mapping[str, Any]) -> Options:
+    known = [field.name for field in fields(Options)]
+    for name in given.keys() - set(known):
+        raise UsageError(f"Unknown option {name!r}. The options are {', '.join(known)}.")
+    return Options(**{**given, "device": str(given.get("device", "auto")), "dtype": dtype_name(given.get("dtype"))})
+
+
+class Orchestrator:
+    """`dp` replicas of a model, each split over `tp` ranks.
+
+    `model` is an `nn.Module` (copied now), a function without arguments that returns one, a Hub id or a model folder.
+    `config.Options` explains the options.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        tp: int = 1,
+        dp: int = 1,
+        tp_plan: Mapping[str, str] | None = None,
+        device: Any = "auto",
+        dtype: Any = None,
+        executor: str = "spawn",
+        seed: int | None = None,
+        **more: Any,
+    ) -> None:
+        named = {"tp": tp, "dp": dp, "tp_plan": tp_plan, "device": device, "dtype": dtype, "executor": executor}
+        self.options = options = options_from({**named, "seed": seed, **more})
+        self.seed = secrets.randbits(32) if seed is None else int(seed)
+        starter = SpawnExecutor(options)
+        model = sources.Checkpoint(model, options) if isinstance(model, (str, os.PathLike)) else model
+        self._pretrained, parcel = None, None
+        if isinstance(model, sources.Checkpoint):
+            model.fetch_weights()
+            self._pretrained = model.source
+        else:
+            parcel = sources.pack(model, options)
+        origin = parcel.address if parcel else model.source
+        # Random weights stand in for a checkpoint, so without a seed they are the same in every run.
+        weights_seed = 0 if options.random_weights and seed is None else self.seed
+        plan = dict(tp_plan) if tp_plan else None
+        self._fleet = Fleet(m.Source(origin, options.dtype, plan, weights_seed), options, starter, self.seed)
+        self._fleet.bar = CaptureBar() if options.progress else None
+        self.thread = FleetThread(self._fleet)
+        self._close = weakref.finalize(self, _close, self.thread, parcel)
+        self._steps: weakref.WeakKeyDictionary[Step, None] = weakref.WeakKeyDictionary()
+        self.describe_generation: Callable[[], tuple[StepReport, GenerationReport]] | None = None
+        try:
+            self.thread.run(self._fleet.start)
+        except BaseException:
+            self.close()
+            raise
+
+    def capture(
+        self,
+        example: Any,
+        *,
+        method: str = "forward",
+        batch: Sequence[int] | None = None,
+        dynamic: Dynamic | None = None,
+        mode: str = "auto",
+        compile: bool = False,
+        strict: bool = False,
+        **more: Any,
+    ) -> Step:
+        """Capture one method on every rank. `example` is a tuple of arguments or a dict of keyword arguments."""
+        names = next(iter(self.thread.run(lambda: self._fleet.ask(m.Describe(method))).values()))
+        host = RemoteHost(self.thread, self)
+        more.update(method=method, batch=batch, dynamic=dynamic, mode=mode, compile=compile, strict=strict)
+        step = Step(host, names, example, **more)
+        weakref.finalize(host, _forget, self.thread, host.programs).atexit = False
+        self._steps[step] = None
+        return step
+
+    def reset(self) -> None:
+        """Drop every graph on every rank. Steps stay usable, and capture again on their next call."""
+        self.thread.run(self._fleet.reset)
+
+    def update_weights(self, state_dict_or_path: Any) -> None:
+        """Replace some or all of the weights on every rank, or on none. The graphs are kept."""
+        tensors = weights.read(state_dict_or_path, self._pretrained)
+        parcel = wire.Parcel(tensors)
+        self.thread.run(lambda: self._fleet.update_weights(parcel, frozenset(tensors)))
+
+    def sleep(self) -> None:
+        """Give back the graphs, the KV cache and the weights' device memory, until `wake`."""
+        self.thread.run(self._fleet.sleep)
+
+    def wake(self) -> None:
+        self.thread.run(self._fleet.wake)
+
+    def apply(self, function: Callable[[Any], Any]) -> dict[str, Any]:
+        """`function(module)` from every rank, by rank name. It is for reading: a change to the module is an error."""
+        command = m.Apply(pack(function, "The function"))
+        return {name: wire.loads(data) for name, data in self.thread.run(lambda: self._fleet.ask(command)).items()}
+
+    @property
+    def pids(self) -> dict[str, int]:
+        return {connection.name: connection.process.pid for connection in self._fleet.connections}
+
+    def report(self) -> Report:
+        ranks = []
+        for name, (pid, usage) in self.thread.run(self._fleet.measure).items():
+            held = [(shape, mode) for _, modes in sorted(usage.graphs.items()) for shape, mode in sorted(modes.items())]
+            graphs, buckets = sum(mode != "eager" for _, mode in held), [f"{spell(s)}: {mode}" for s, mode in held]
+            figures = usage.capture_s, usage.memory_bytes, usage.weight_bytes
+            ranks.append(RankReport(name, pid, usage.device, graphs, buckets, *figures))
+        steps = [StepReport(step.method, step.buckets, dict(step.misses)) for step in list(self._steps)]
+        decoder, generation = self.describe_generation() if self.describe_generation else (None, None)
+        failures = list(map(str, list(self._fleet.router.failures)))
+        return Report(ranks, [decoder, *steps] if decoder else steps, generation, failures)
+
+    def close(self) -> None:
+        """End the ranks. Calls still in flight fail."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _close(thread: FleetThread, parcel: wire.Parcel | None) -> None:
+    thread.close()
+    if parcel:
+        parcel.close()
+
+
+def _forget(thread: FleetThread, programs: list[Captured]) -> None:
+    """A step that nobody holds any more gives its graphs back."""
+    with suppress(OrchestratorError):
+        for program in programs:
+            thread.start(lambda program=program: thread.fleet.forget(program))  # type: ignore[misc]

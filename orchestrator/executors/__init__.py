@@ -1,0 +1,1 @@
+"""How a rank is started, reached and stopped, and nothing else."""

@@ -1,0 +1,36 @@
+"""What the controller needs of an executor."""
+
+import socket
+from collections.abc import Mapping
+from typing import Protocol
+
+from orchestrator_workers.protocol.grid import Rank
+from orchestrator_workers.protocol.messages import Place
+
+ENVIRONMENT: Mapping[str, str] = {
+    # The controller watches the ranks. torch's own watchdogs would kill the healthy peer of a rank that failed.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "NCCL_RAS_ENABLE": "0",  # It listens on a fixed port.
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+}
+
+
+class Process(Protocol):
+    pid: int
+    place: Place
+    commands: socket.socket
+    control: socket.socket
+
+    def alive(self) -> bool: ...
+
+    async def stacks(self) -> str:
+        """Where its threads are now. This must work while native code holds the interpreter lock."""
+
+    async def end(self, grace_s: float = 0) -> str:
+        """Kill it unless it exits by itself in time, and say how it ended, then what it said last."""
+
+
+class Executor(Protocol):
+    async def start(self, rank: Rank) -> Process: ...

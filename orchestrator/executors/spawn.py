@@ -1,0 +1,138 @@
+"""Ranks as child processes of this one."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import types
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from orchestrator_workers.main import STACKS_SIGNAL, main
+from orchestrator_workers.protocol.errors import UsageError
+from orchestrator_workers.protocol.grid import Rank
+from orchestrator_workers.protocol.messages import Place
+
+from ..config import Options
+from .base import ENVIRONMENT
+
+_starting = threading.Lock()
+_SOCKET_BYTES = 4 << 20
+
+
+class SharedGpuWarning(UserWarning):
+    pass
+
+
+def usable_cores() -> int:
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or sys.maxsize)
+    with suppress(OSError, ValueError):  # A container's quota; "max" means none.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(1, quota // period))
+    return cores
+
+
+def gpus(options: Options) -> range:
+    """Counting asks the driver's management library, so it does not initialise CUDA."""
+    count = 0 if options.device == "cpu" else torch.cuda.device_count()
+    found = range(int(options.device.partition(":")[2] or 0), count)
+    if not found and options.device.startswith("cuda"):
+        raise UsageError(f"device={options.device} was asked for, but torch sees {count} GPUs.")
+    return found
+
+
+class SpawnExecutor:
+    def __init__(self, options: Options) -> None:
+        ranks, cards = options.tp * options.dp, gpus(options)
+        devices = [f"cuda:{cards[index % len(cards)]}" if cards else "cpu" for index in range(ranks)]
+        threads = options.threads or max(1, usable_cores() // ranks)
+        self._places = [Place(device, threads, devices.count(device)) for device in devices]
+        if 0 < len(cards) < ranks:
+            message = f"{ranks} ranks share {len(cards)} GPU(s) and take turns. This is for checking, not for speed."
+            warnings.warn(message, SharedGpuWarning, stacklevel=3)
+
+    async def start(self, rank: Rank) -> "SpawnedProcess":
+        return SpawnedProcess(rank.name, self._places[rank.index])
+
+
+class _ScriptWithoutAFile(types.ModuleType):
+    """Stands in for `__main__` while a child starts, so that the child finds no script to run again.
+
+    Other threads that look something up in `__main__` meanwhile still find it.
+    """
+
+    def __init__(self, script: types.ModuleType) -> None:
+        super().__init__("__main__")
+        self._script = script
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__file__":
+            raise AttributeError(name)
+        return getattr(self._script, name)
+
+
+class SpawnedProcess:
+    def __init__(self, name: str, place: Place) -> None:
+        """Call it from a thread that outlives the rank: the kernel kills the child when this thread ends."""
+        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        self.commands, self.control, self._stacks = ours
+        self._stacks.setblocking(False)
+        for end in (ours[0], theirs[0]):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(place.threads))
+        quiet = {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}
+        arguments = (*theirs, os.getpid(), {**ENVIRONMENT, **threads, **quiet})
+        self._process = multiprocessing.get_context("spawn").Process(
+            target=main, args=arguments, name=name, daemon=True
+        )
+        with _starting:
+            script = sys.modules["__main__"]
+            sys.modules["__main__"] = _ScriptWithoutAFile(script)
+            try:
+                self._process.start()
+            finally:
+                sys.modules["__main__"] = script
+                for end in theirs:
+                    end.close()
+        self.pid, self.place = self._process.pid or 0, place
+        self._ending: str | None = None
+
+    def alive(self) -> bool:
+        return self._ending is None and self._process.exitcode is None
+
+    async def stacks(self) -> str:
+        if self.alive():
+            os.kill(self.pid, STACKS_SIGNAL)
+            os.kill(self.pid, signal.SIGCONT)  # A stopped process handles no signal.
+            await asyncio.sleep(0.2)
+        return self._last_words()
+
+    async def end(self, grace_s: float = 0) -> str:
+        deadline = time.monotonic() + grace_s
+        while self.alive() and time.monotonic() < deadline + 60:
+            if time.monotonic() >= deadline:
+                self._process.kill()
+            await asyncio.sleep(0.002)
+        if self._ending is None:
+            code = self._process.exitcode
+            how = f"exited with code {code}" if code is not None and code >= 0 else "was killed"
+            how += f" by {signal.Signals(-code).name}" if code is not None and code < 0 else ""
+            self._ending = f"its process {how}\n{self._last_words()}"
+            self._stacks.close()
+            if code is not None:
+                self._process.close()
+        return self._ending
+
+    def _last_words(self) -> str:
+        with suppress(OSError):
+            return self._stacks.recv(1 << 20).decode(errors="replace")
+        return ""

@@ -1,0 +1,144 @@
+"""Runs a fleet on a thread of its own, and is the way to it from the user's threads."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Hashable
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from orchestrator_workers.protocol import messages as m
+from orchestrator_workers.protocol import tree, wire
+from orchestrator_workers.protocol.errors import OrchestratorError, UsageError
+from orchestrator_workers.protocol.results import Outcome
+from orchestrator_workers.protocol.votes import Shape
+
+from .captured import Captured
+from .fleet import Fleet
+from .futures import reject, settle, started
+from .ladder import Policy
+from .router import CallJob, Job
+
+T = TypeVar("T")
+_CLOSED = "The orchestrator is closed."
+
+
+class FleetThread:
+    """An interrupt in a user's thread ends only its wait, so it never leaves an operation half done."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet, self._loop, self._pid = fleet, asyncio.new_event_loop(), os.getpid()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="orchestrator", daemon=True)
+        self._closing, self._closed = threading.RLock(), False
+        self._thread.start()
+
+    def post(self, work: Callable[..., Any], *arguments: Any) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError("An Orchestrator belongs to the process that made it, and this one is a fork of that.")
+        with self._closing:
+            if self._closed:
+                raise OrchestratorError(_CLOSED)
+            self._loop.call_soon_threadsafe(work, *arguments)
+
+    def start(self, operation: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
+        future = started()
+
+        def finished(task: asyncio.Task[T]) -> None:
+            reject(future, OrchestratorError(_CLOSED)) if task.cancelled() else settle(future, task.result)
+
+        self.post(lambda: self.fleet.begin(operation()).add_done_callback(finished))
+        return future
+
+    def wait(self, future: Future[T]) -> T:
+        if threading.current_thread() is self._thread and not future.done():
+            raise UsageError("A future's callback runs on the orchestrator's thread, so it cannot wait for the ranks.")
+        return future.result()
+
+    def run(self, operation: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return self.wait(self.start(operation))
+
+    def add(self, spec: m.ModuleSpec | m.DecoderSpec, policy: Policy) -> Captured:
+        stop = asyncio.Event()
+        try:
+            return self.run(lambda: self.fleet.add(spec, policy, stop))
+        except KeyboardInterrupt:
+            self.post(stop.set)
+            raise
+
+    def submit(self, *jobs: Job) -> None:
+        self.post(self.fleet.router.submit, jobs)
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        if threading.current_thread() is self._thread:  # The garbage collector can run on any thread.
+            threading.Thread(target=self.close).start()
+            return
+        with self._closing:
+            closed, self._closed = self._closed, True
+        if not closed:
+            done = asyncio.run_coroutine_threadsafe(self.fleet.close(), self._loop)
+            done.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
+            with suppress(CancelledError):
+                done.result()
+            self._thread.join()
+            self._loop.close()
+
+
+class RemoteHost:
+    """One step's way to the ranks."""
+
+    def __init__(self, thread: FleetThread, owner: object) -> None:
+        """It keeps its `owner` alive, since the ranks end with that."""
+        self._thread, self._fleet, self._owner = thread, thread.fleet, owner
+        self.replicas = len(self._fleet.replicas)
+        self.programs: list[Captured] = []
+        self.restart()
+
+    def restart(self) -> None:
+        self._epochs = [len(lane.state_losses) for lane in self._fleet.router.lanes]
+
+    def setting(self) -> Hashable:
+        return None
+
+    def capture(self, spec: m.ModuleSpec, example: Any, policy: Policy) -> Captured:
+        self.programs.append(self._thread.add(replace(spec, example=pack(example, "The example")), policy))
+        return self.programs[-1]
+
+    def call(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Outcome:
+        return self._thread.wait(self.submit(program, bucket, given, replica))
+
+    def submit(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Future[Outcome]:
+        future, fleet = started(), self._fleet
+        tensors = tree.flatten(given)[1] if bucket is None else given
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+        # One step may read what another writes, so state anywhere keeps every step on one replica.
+        stateful = fleet.stateful
+        replica = (replica or 0) if stateful else replica
+
+        def unpack(called: m.Called) -> Outcome:
+            outcome: Outcome = wire.loads(called.result or b"")
+            return (
+                outcome._replace(result=tree.map_tensors(lambda t: t.to(device), outcome.result)) if device else outcome
+            )
+
+        job = CallJob(
+            program=program,
+            call=m.Call(program.key, bucket, pack(given, "An argument")),
+            replica=replica,
+            state_epoch=self._epochs[replica or 0] if stateful else None,
+            succeed=lambda called: settle(future, partial(unpack, called)),
+            fail=partial(reject, future),
+        )
+        self._thread.submit(job)
+        return future
+
+
+def pack(value: Any, what: str) -> bytes:
+    try:
+        return wire.dumps(value)
+    except Exception as error:
+        raise UsageError(f"{what} cannot be sent to the ranks: {error}") from error

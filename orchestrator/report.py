@@ -1,0 +1,100 @@
+"""What `Orchestrator.report()` returns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator_workers.protocol.votes import spell
+
+from .captured import Bucket
+
+
+@dataclass(frozen=True)
+class RankReport:
+    name: str
+    pid: int
+    device: str
+    graphs: int
+    buckets: list[str]
+    """Each committed bucket and its mode, as the rank itself lists them."""
+    capture_s: float
+    memory_bytes: int
+    """Reserved on the GPU, or resident on the CPU."""
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class StepReport:
+    name: str
+    buckets: list[Bucket]
+    misses: dict[str, int]
+    """Calls that ran eagerly, by reason."""
+
+
+@dataclass(frozen=True)
+class GenerationReport:
+    tokens: int
+    seconds: float
+    """During which a request was in flight."""
+    tokens_per_second: float
+    steps: int
+    replayed_share: float
+
+
+@dataclass(frozen=True)
+class Report:
+    ranks: list[RankReport]
+    steps: list[StepReport]
+    generation: GenerationReport | None
+    failures: list[str]
+    """The latest faults that broke a replica."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        rows = [(r.name, r.device, r.graphs, f"{r.capture_s:.1f} s", _size(r.memory_bytes)) for r in self.ranks]
+        parts = [_table(("rank", "device", "graphs", "capture time", "memory"), rows)]
+        for step in self.steps:
+            header = (step.name, "mode", "segments", "error", "speed-up", "memory", "hits")
+            parts.append(_table(header, map(_bucket_row, step.buckets)))
+            notes = [f"{spell(tuple(b.shape.items()))} is {b.mode}: {b.reason}" for b in step.buckets if b.reason]
+            notes += dict.fromkeys(f"break: {name}" for bucket in step.buckets for name in bucket.breaks)
+            notes += [f"{count} ran eagerly: {reason}" for reason, count in step.misses.items()]
+            parts += ["\n".join(notes)] if notes else []
+        parts += [f"failure: {failure}" for failure in self.failures]
+        if done := self.generation:
+            parts.append(
+                f"{done.tokens} tokens in {done.seconds:.2f} s: {done.tokens_per_second:.1f} tokens per second; "
+                f"{done.replayed_share:.0%} of {done.steps} steps replayed"
+            )
+        return "\n\n".join(parts)
+
+    __repr__ = __str__
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 2**20:,.1f} MiB"
+
+
+def _bucket_row(bucket: Bucket) -> tuple[Any, ...]:
+    speedup = f"{bucket.speedup:.1f}x" if bucket.speedup else "-"
+    shape = spell(tuple(bucket.shape.items()))
+    return shape, bucket.mode, bucket.segments, f"{bucket.error:.1e}", speedup, _size(bucket.memory_bytes), bucket.hits
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    table = Table(box=box.MARKDOWN, show_edge=False, pad_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(Text(title), justify="left" if index < 2 else "right")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    console = Console(width=200, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(table)
+    return captured.get().rstrip()

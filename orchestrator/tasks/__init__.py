@@ -1,0 +1,1 @@
+"""Ready-made clients of the capture engine."""

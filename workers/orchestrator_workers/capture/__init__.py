@@ -1,0 +1,1 @@
+"""The capture engine: one rank's part in a transaction, and the graphs that come of it."""

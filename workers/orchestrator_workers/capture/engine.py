@@ -1,0 +1,151 @@
+"""Carries out a transaction's orders on one rank, and owns the graphs that they commit."""
+
+import gc
+import math
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from ..parallel.group import CollectivesDiffer, Group
+from ..protocol.errors import Fault
+from ..protocol.votes import Collective, Objection, Order, Phase, Shape, Vote
+from . import cuda
+from .bucket import Bucket
+from .checkpoint import Checkpoint
+from .graph import new_pool, no_garbage_collection
+from .program import Program
+from .recorder import locate, one_at_a_time
+from .runner import Runner
+from .trial import Hazardous, Trial
+from .verification import Judge
+
+_STEPS = {
+    Phase.REHEARSE: Trial.rehearse,
+    Phase.WARM_UP: Trial.warm_up,
+    Phase.CAPTURE: Trial.capture,
+    Phase.VERIFY: Trial.verify,
+}
+
+
+def _size(shape: Shape) -> int:
+    return math.prod(size for _, size in shape)
+
+
+class Engine:
+    def __init__(self, group: Group) -> None:
+        self.group, self.device = group, torch.device(group.place.device)
+        self.programs: dict[int, Program] = {}
+        self.buckets: dict[int, dict[Shape, Bucket]] = {}
+        """What has been committed, by program. Nothing of an attempt is here before its commit."""
+        self.capture_s = 0.0
+        self._pool = new_pool(self.device)
+        self._trials: dict[Shape, Trial] = {}
+        self._checkpoint: Checkpoint | None = None
+
+    def obey(self, order: Order, working: Callable[[Shape], None] = lambda shape: None) -> Vote:
+        start, vote = time.perf_counter(), Vote(self.group.rank.name, order.attempt, order.phase)
+        with one_at_a_time, torch.inference_mode(False), torch.no_grad():
+            if order.phase is Phase.ROLL_BACK:
+                vote = replace(vote, unhealthy=self.roll_back())
+            elif order.phase is Phase.COMMIT:
+                self.drop(order.program)
+                self.buckets[order.program] = {shape: trial.bucket for shape, trial in self._trials.items()}
+                self._trials, self._checkpoint = {}, None
+            else:
+                with no_garbage_collection() if order.phase is Phase.CAPTURE else ExitStack():
+                    vote = self._work(order, vote, working)
+        self.capture_s += time.perf_counter() - start
+        return vote
+
+    def _work(self, order: Order, vote: Vote, working: Callable[[Shape], None]) -> Vote:
+        objections, collectives = {}, {}
+        # Largest first: the smaller graphs then fit in the memory that it has freed.
+        for shape in sorted(order.plans, key=_size, reverse=True):
+            working(shape)
+            calls: list[Collective] = []
+            try:
+                with self.group.checked(calls):
+                    self._step(order, shape)
+            except Exception as error:
+                objections[shape] = self._objection(self.programs[order.program], error)
+                if self._checkpoint and not self.is_broken():
+                    self._checkpoint.restore()
+            if order.phase is Phase.REHEARSE:
+                collectives[shape] = tuple(calls)
+        findings = {shape: trial.findings for shape, trial in self._trials.items()}
+        return replace(vote, objections=objections, collectives=collectives, findings=findings)
+
+    def _step(self, order: Order, shape: Shape) -> None:
+        program = self.programs[order.program]
+        if self._checkpoint is None:
+            written = program.written | {tensor.untyped_storage() for tensor in program.state}
+            self._checkpoint, self._judge = Checkpoint(program.root, self.device, written), Judge(self.group)
+        if order.phase is Phase.REHEARSE:
+            runner = Runner(program, shape, order.plans[shape], self.group, self._checkpoint, self._judge)
+            self._trials[shape] = Trial(runner, self._pool)
+        if order.phase is Phase.WARM_UP and not self.group.everyone(program.admitted):
+            program.admit(min(order.plans, key=_size), self._checkpoint.restore)
+            program.admitted = True
+        _STEPS[order.phase](self._trials[shape])
+        self.group.synchronize()
+        self._checkpoint.restore()
+
+    def _objection(self, program: Program, error: Exception) -> Objection:
+        fault = Fault.of(self.group.rank.name, error)
+        if isinstance(error, Hazardous):
+            return Objection(replace(fault, where=error.where, detail=""), error.breaks, True, marked=error.marked)
+        if isinstance(error, CollectivesDiffer):
+            return Objection(fault, mismatch=True)
+        program.failed_while_recorded = True
+        names = {id(module): name for name, module in program.modules.items() if name}
+        site = locate(reversed(list(traceback.walk_tb(error.__traceback__))), names)
+        return Objection(fault, frozenset(site.modules[:1]))
+
+    def is_broken(self) -> bool:
+        """A device-side assertion or an illegal address fails every later CUDA call."""
+        try:
+            if self.device.type == "cuda":
+                torch.zeros(1, device=self.device)
+        except RuntimeError:
+            return True
+        return False
+
+    def roll_back(self, check_health: bool = True) -> Fault | None:
+        """Leave nothing of the attempt behind. Returns why this rank cannot be trusted any more, if it cannot."""
+        trials, checkpoint = self._trials, self._checkpoint
+        self._trials, self._checkpoint = {}, None
+        try:
+            with ExitStack() as steps:  # Each runs even if one before it raised; they run in reverse.
+                if self.device.type == "cuda" and check_health:
+                    steps.callback(torch.cuda.empty_cache)
+                    steps.callback(cuda.prove_healthy, self.device)
+                if checkpoint:
+                    steps.callback(checkpoint.restore)
+                for trial in trials.values():
+                    steps.callback(trial.bucket.release)
+        except Exception as error:
+            return Fault.of(self.group.rank.name, error)
+        return None
+
+    def drop(self, program: int, forget: bool = False) -> None:
+        buckets = self.buckets.pop(program, {})
+        if forget:
+            self.programs.pop(program, None)
+        with ExitStack() as steps:
+            for bucket in buckets.values():
+                steps.callback(bucket.release)
+        if buckets and not self.buckets and not self._trials:
+            self._pool = new_pool(self.device)
+
+    def release(self) -> None:
+        for program in list(self.programs):
+            self.drop(program, forget=True)
+
+    def give_back_memory(self) -> None:
+        if self.device.type == "cuda" and not self.is_broken():
+            gc.collect()
+            torch.cuda.empty_cache()

@@ -1,0 +1,109 @@
+"""A method of a user's module, or a function, as a client of the capture engine."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..protocol import tree
+from ..protocol.errors import UsageError
+from ..protocol.messages import ModuleSpec
+from ..protocol.votes import Shape
+from .attributes import Attributes
+from .program import Program
+
+
+def callable_of(model: Any, method: str) -> Callable[..., Any]:
+    """`forward` is reached by calling the module, so that its hooks run."""
+    if method == "forward" and callable(model):
+        return model
+    if not callable(function := getattr(model, method, None)):
+        raise UsageError(f"{type(model).__name__} has no method {method!r}.")
+    return function
+
+
+def positional_names(model: Any, method: str) -> tuple[str, ...]:
+    function = callable_of(model, method)
+    try:
+        parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+    except ValueError:  # A built-in function may have no signature.
+        return ()
+    return tuple(name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+
+class ModuleProgram(Program):
+    def __init__(
+        self, model: Any, spec: ModuleSpec, device: torch.device, named: Mapping[str, Any], positional: Sequence[str]
+    ) -> None:
+        """`named` holds the example's arguments, and `positional` names those that were given by position."""
+        super().__init__(spec.buckets, {}, model, axes=spec.axes, eager_segments=spec.eager_segments)
+        self._method, self._positional, self._state_names = spec.method, positional, spec.state
+        self.follow_model()
+        self._spec, tensors = tree.flatten(named)
+        self._example = [tensor.detach().to(device, copy=True) for tensor in tensors]
+        self._tables: dict[int, int] = {}
+        self.check: Callable[[Callable[[], Any], Callable[[], None]], None] | None = None
+        """Given a way to run the step and a way to undo that, raises if the model is unfit."""
+        callable_of(model, spec.method)
+
+    def follow_model(self) -> None:
+        """Find the modules and the declared state, which may have been rebound since the last capture."""
+        self.modules = Attributes(self.root).modules
+        self.state = [_find_tensor(self.root, name) for name in self._state_names]
+        self.written, self.hazard = set(), None
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return callable_of(self.root, self._method)
+
+    def example(self, shape: Shape) -> list[Tensor]:
+        """The example, repeated or cut to the bucket's size."""
+        values, sizes = list(self._example), dict(shape)
+        for axis in self.axes:
+            value = values[axis.tensor]
+            if value.shape[axis.axis] != sizes[axis.name]:
+                places = torch.arange(sizes[axis.name], device=value.device) % value.shape[axis.axis]
+                values[axis.tensor] = value.index_select(axis.axis, places)
+        return [value.clone() for value in values]
+
+    def probe(self, shape: Shape, permute: bool = True) -> list[Tensor]:
+        """Floats keep their sign and bounds. Integers may be indices, so they only change places."""
+        chance, values = torch.Generator().manual_seed(int(permute)), self.example(shape)
+        for index, value in enumerate(values):
+            if value.is_floating_point() or value.is_complex():
+                scale = torch.rand(value.shape, generator=chance).to(value.device)
+                value.copy_(value * (0.5 + scale / 2) if value.any() else scale)
+            elif not value.any() and self._tables.get(index, 0) > 1:  # All zero, it could not be told from padding.
+                value.copy_(torch.randint(self._tables[index], value.shape, generator=chance))
+            elif permute and value.ndim and not (value.ndim == 1 and (value[1:] >= value[:-1]).all()):
+                axes = [axis.axis for axis in self.axes if axis.tensor == index] or [0]
+                value.copy_(value.roll([1] * len(axes), axes))
+        return values
+
+    def note_embedding(self, tensor: int, rows: int) -> None:
+        self._tables[tensor] = min(rows, self._tables.get(tensor, rows))
+
+    def run(self, shape: Shape, inputs: Sequence[Tensor]) -> Any:
+        named = tree.unflatten(self._spec, inputs)
+        before = [(id(tensor), tensor.shape) for tensor in inputs]
+        keywords = {name: value for name, value in named.items() if name not in self._positional}
+        result = self.function(*(named[name] for name in self._positional), **keywords)
+        spec, tensors = tree.flatten(named)
+        if spec != self._spec or before != [(id(tensor), tensor.shape) for tensor in tensors]:
+            self.hazard = "it changes an argument other than by writing to a tensor"
+        return result
+
+    def admit(self, shape: Shape, restore: Callable[[], None]) -> None:
+        if self.check:
+            self.check(lambda: self.run(shape, self.probe(shape, permute=False)), restore)
+
+
+def _find_tensor(model: Any, path: str) -> Tensor:
+    found = model
+    for part in path.split("."):
+        found = found[int(part)] if part.isdigit() and hasattr(found, "__getitem__") else getattr(found, part, None)
+    if not isinstance(found, Tensor):
+        raise UsageError(f"state names {path!r}, but that is no tensor of the model.")
+    return found

@@ -1,0 +1,175 @@
+"""Tests whether a bucket may serve smaller calls, and learns the sizes to cut its results back to."""
+
+import bisect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..protocol import tree
+from .breaks import Interruption, handled_by
+from .bucket import Bucket, Padding, SizeRule
+from .runner import Observation, Runner
+
+_Shapes = list[list[tuple[int, ...]]]
+
+
+class PaddingStudy:
+    """Every decision here is one that the replica's ranks share, since each run holds collectives."""
+
+    def __init__(self, runner: Runner, bucket: Bucket) -> None:
+        self._runner, self._bucket, self._group = runner, bucket, runner.group
+        self._axes, self._top = runner.program.axes, dict(bucket.shape)
+        self._values = runner.program.probe(bucket.shape, permute=False)
+        self._known: dict[tuple[int, ...], _Shapes | None] = {}
+
+    def paddable(self) -> frozenset[str]:
+        """The dimensions that pad safely, alone and together. The bucket is left with their rules."""
+        top = self._shapes({})
+        if top is None:
+            return frozenset()
+        shapes = [shape for part in top for shape in part]
+        self._bucket.padding = accepted = Padding(shapes, list(map(len, top)))
+        for name, size in self._top.items():
+            below = [dict(other)[name] for other in self._runner.program.buckets if dict(other)[name] < size]
+            sizes = range(max(below, default=0) + 1, size)
+            # Eager may refuse the smallest sizes, and then so must we.
+            if sizes and self._shapes({name: sizes[0]}) is None:
+                sizes = sizes[bisect.bisect(sizes, False, key=lambda n: self._shapes({name: n}) is not None) :]
+            rules = self._fit(name, sizes) if sizes else {}
+            if rules is None or not self._group.everyone(not rules.keys() & accepted.rules.keys()):
+                continue
+            least = accepted.least | {name: sizes[0] if sizes else size}
+            self._bucket.padding = Padding(shapes, accepted.counts, accepted.rules | rules, least)
+            samples = [{name: n} for n in _spread(sizes)] + ([least] if sizes and len(least) > 1 else [])
+            if (not sizes or self._could_show(name)) and all(map(self._survives, samples)):
+                accepted = self._bucket.padding
+        self._bucket.padding = accepted
+        return frozenset(accepted.least)
+
+    def independent_rows(self) -> tuple[str, tuple[int, ...]] | None:
+        """The dimension along which a call may be cut into several, and its axis in each result."""
+        name = next((axis.name for axis in self._axes if axis.axis == 0), None)
+        if name is None or not self._group.everyone(not self._bucket.stateful and not self._bucket.written_inputs):
+            return None
+        size = self._top[name]
+        # Two buckets' worth of different rows in one eager call, against one replay for each.
+        halves = [self._values, self._runner.program.probe(self._bucket.shape)]
+        along = {axis.tensor: axis.axis for axis in self._axes if axis.name == name}
+        halves[1] = [
+            value.flip(along[i]) * (-1 if value.is_floating_point() and value.min() < 0 else 1)
+            if i in along and value.dtype != torch.bool
+            else halves[0][i]
+            for i, value in enumerate(halves[1])
+        ]
+        joined = [
+            torch.cat(pair, along[i]) if i in along else pair[0] for i, pair in enumerate(zip(*halves, strict=True))
+        ]
+        expected = self._group.attempt(lambda: self._runner.eager(joined))
+        if expected is None or not self._could_show(name):
+            return None
+        parts = [self._replayed(half, 0) for half in halves]
+        axes = [
+            [axis for axis in range(part.ndim) if (part.shape[axis], whole.shape[axis]) == (size, 2 * size)]
+            for part, whole in zip(parts[0].results, expected.results, strict=False)
+            if part.ndim == whole.ndim
+        ]
+        if not self._group.everyone(len(axes) == len(expected.results) and all(len(found) == 1 for found in axes)):
+            return None
+        results = [
+            torch.cat(pair, axis) for *pair, (axis,) in zip(parts[0].results, parts[1].results, axes, strict=True)
+        ]
+        agrees, _ = self._runner.compare(Observation(parts[0].spec, results, []), expected, joined)
+        return (name, tuple(axis for (axis,) in axes)) if agrees else None
+
+    def _could_show(self, name: str) -> bool:
+        """Real values that all equal the padding would pass any test."""
+        axes = [axis for axis in self._axes if axis.name == name]
+        return any((self._values[axis.tensor] != (axis.pad or 0)).any() for axis in axes)
+
+    def _cut(self, real: Mapping[str, int]) -> list[Tensor]:
+        values = list(self._values)
+        for axis in self._axes:
+            values[axis.tensor] = values[axis.tensor].narrow(axis.axis, 0, real.get(axis.name, self._top[axis.name]))
+        return [value.contiguous() for value in values]
+
+    def _eager(self, real: Mapping[str, int]) -> Observation | None:
+        breaks: _Shapes = []
+
+        def interrupt(call: Interruption) -> Any:
+            breaks.append(_shapes_in((call.args, call.kwargs)))
+            result = call.run()
+            breaks.append(_shapes_in(None if call.discarded else result))
+            return result
+
+        def run() -> Observation:
+            with handled_by(interrupt):
+                return self._runner.eager(self._cut(real))
+
+        seen = self._group.attempt(run)
+        self._known[self._key(real)] = [_shapes_in(seen.results), *breaks] if seen else None
+        return seen
+
+    def _key(self, real: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(real.get(name, size) for name, size in self._top.items())
+
+    def _shapes(self, real: Mapping[str, int]) -> _Shapes | None:
+        if self._key(real) not in self._known:
+            self._eager(real)
+        return self._known[self._key(real)]
+
+    def _fit(self, name: str, sizes: range) -> dict[tuple[int, int], SizeRule] | None:
+        top = self._top[name]
+
+        def axes_at(size: int) -> dict[tuple[int, int], int]:
+            shapes = (shape for part in self._shapes({name: size}) or () for shape in part)
+            return {(tensor, axis): length for tensor, shape in enumerate(shapes) for axis, length in enumerate(shape)}
+
+        def edge(key: tuple[int, int], start: int) -> int:
+            """The smallest size at which the axis is still as long as at `start`."""
+
+            def same(size: int) -> bool:
+                return self._group.everyone(axes_at(size).get(key) == axes_at(start).get(key))
+
+            if start == sizes[0] or not same(start - 1):
+                return start
+            return sizes[0] + bisect.bisect(range(sizes[0], start), False, key=same)
+
+        full, smallest = axes_at(top), axes_at(sizes[0])
+        moving = [key for key in full if smallest.get(key) != full[key]]
+        if not self._group.everyone(full.keys() == smallest.keys() and self._group.least(len(moving)) == len(moving)):
+            return None
+        rules = {}
+        for key in moving:
+            first = edge(key, top)
+            period = first - edge(key, first - 1)
+            rules[key] = SizeRule(name, first, period, full[key] - axes_at(first - 1).get(key, 0))
+        return rules
+
+    def _survives(self, real: Mapping[str, int]) -> bool:
+        """Whether the real rows come out as in eager, whatever the padding of floats holds."""
+        expected, values = self._eager(real), self._cut(real)
+        predicted = [list(map(tuple, part)) for part in self._bucket.padding.real_shapes({**self._top, **real})]
+        if not self._group.everyone(predicted == self._known[self._key(real)]) or expected is None:
+            return False
+        floats = [self._values[a.tensor] for a in self._axes if a.name in real and a.pad is None]
+        # Large, but not so large that the model's own arithmetic overflows.
+        large = min((torch.finfo(v.dtype).max ** 0.5 / 4 for v in floats if v.is_floating_point()), default=0)
+        for poison in {min(large, 1e4), -min(large, 1e4), 0}:
+            seen = self._group.attempt(lambda poison=poison: self._replayed(values, poison))  # type: ignore[misc]
+            if seen is None or not self._runner.compare(seen, expected, values)[0]:
+                return False
+        return True
+
+    def _replayed(self, values: Sequence[Tensor], poison: float) -> Observation:
+        bucket = self._bucket
+        return self._runner.observe(lambda inputs: tree.unflatten(bucket.spec, bucket.call(inputs, poison)), values)
+
+
+def _shapes_in(value: Any) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tree.flatten(value)[1]]
+
+
+def _spread(sizes: range) -> list[int]:
+    return sorted({sizes[0], sizes[len(sizes) // 2], sizes[-1]}) if sizes else []

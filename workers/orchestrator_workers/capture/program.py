@@ -1,0 +1,62 @@
+"""What the engine needs to know about a client: a user's module, an encoder or the decoder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, UntypedStorage, nn
+
+from ..protocol.messages import Axis
+from ..protocol.votes import Shape
+
+
+@dataclass
+class Program(ABC):
+    buckets: tuple[Shape, ...]
+    modules: Mapping[str, nn.Module]
+    """Those that may become breaks."""
+    root: Any = None
+    """Whose attributes and buffers a capture must leave as it found them."""
+    state: Sequence[Tensor] = ()
+    """Tensors that the step may write in ways that no recording shows."""
+    scratch: Sequence[Tensor] = ()
+    """Tensors that a capture may overwrite, so that a large cache is never copied."""
+    axes: Sequence[Axis] = ()
+    """Where the engine may pad a call. A client that pads for itself gives none."""
+    optimisations: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
+    """Each alters the model for the length of a block."""
+    eager_segments: bool = False
+    pins_inputs: bool = False
+    """The client leaves its inputs alone until the device has read them, so a call need not wait for that."""
+    hazard: str | None = None
+    """Set by `run` when the step did something that a graph cannot repeat and no recording shows."""
+
+    # What the engine remembers from one attempt to the next.
+    admitted: bool = False
+    written: set[UntypedStorage] = field(default_factory=set)
+    failed_while_recorded: bool = False
+
+    @abstractmethod
+    def example(self, shape: Shape) -> list[Tensor]:
+        """New tensors, which become the bucket's static inputs."""
+
+    @abstractmethod
+    def probe(self, shape: Shape, permute: bool = True) -> list[Tensor]:
+        """Valid inputs that differ from the example, and are the same on every rank."""
+
+    @abstractmethod
+    def run(self, shape: Shape, inputs: Sequence[Tensor]) -> Any: ...
+
+    def plainly(self) -> AbstractContextManager[Any]:
+        """Within this, `run` is the reference that graphs are checked against."""
+        return nullcontext()
+
+    def admit(self, shape: Shape, restore: Callable[[], None]) -> None:
+        """Raise `UsageError` if even eager execution would give wrong answers. Called once collectives agree."""
+        return None
+
+    def note_embedding(self, tensor: int, rows: int) -> None:
+        """The rehearsal saw this input used as ids into a table."""
+        return None

@@ -1,0 +1,207 @@
+"""Watches a step run: fills a tape, and notices whatever a graph could not repeat."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import compat
+from ..patching import override
+from ..protocol.errors import OrchestratorError, source_line
+from .tape import Site, Tape, leaves, written_by
+
+aten = torch.ops.aten
+_NOWHERE = Site()
+_HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__, Tensor.apply_}
+_MASKED = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
+
+one_at_a_time = threading.RLock()
+"""Recording patches a few functions for the whole process, and trial runs rewind its random generators."""
+
+
+@dataclass(frozen=True)
+class Hazard:
+    what: str
+    site: Site
+
+
+class Uncapturable(OrchestratorError, RuntimeError):
+    pass
+
+
+def refuse(hazard: Hazard) -> None:
+    raise Uncapturable(f"{hazard.what}, which a graph cannot repeat; move it into an @eager_on_graph function")
+
+
+def locate(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) -> Site:
+    """`frames` run from the innermost outwards, and `names` are the model's modules by id."""
+    frames = list(frames)
+    running = (id(frame.f_locals["self"]) for frame, _ in frames if frame.f_code is compat.MODULE_CALL)
+    return Site(source_line(frames), tuple(names[key] for key in running if key in names))
+
+
+class Recorder(compat.DispatchMode):
+    def __init__(
+        self,
+        device: torch.device,
+        on_hazard: Callable[[Hazard], None],
+        modules: Mapping[str, nn.Module] | None = None,
+    ) -> None:
+        """Given `modules`, it also notes where each operator was called."""
+        super().__init__()
+        self.tape, self.listening = Tape(), True
+        self.before_op: Callable[[compat.OpOverload, list[Any], list[Tensor]], None] | None = None
+        """Is given the operator, its arguments and those that it writes, even while the recorder is not listening."""
+        self._device, self._on_hazard = device, on_hazard
+        self._made_unheard: dict[int, compat.StorageWeakRef] = {}
+        self._names = None if modules is None else {id(module): name for name, module in modules.items()}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        thread, synchronize = threading.get_ident(), torch.cuda.synchronize
+
+        def recording() -> bool:
+            return self.listening and threading.get_ident() == thread
+
+        def watched_synchronize(*arguments: Any, **options: Any) -> None:
+            if recording():
+                self.report("torch.cuda.synchronize() waits for the device")
+            synchronize(*arguments, **options)
+
+        with one_at_a_time, ExitStack() as stack:
+            stack.enter_context(override(torch.cuda, "synchronize", watched_synchronize))
+            # transformers skips its host reads while a stream is captured. Every recording must see that same path.
+            utilities = sys.modules.get("transformers.utils.import_utils")
+            if utilities:
+                capturing = utilities.is_cuda_stream_capturing
+                stack.enter_context(override(utilities, "is_cuda_stream_capturing", lambda: recording() or capturing()))
+            stack.enter_context(_HostReads(self))
+            stack.enter_context(self)
+            yield
+
+    @contextmanager
+    def deaf(self) -> Iterator[None]:
+        with override(self, "listening", False):
+            yield
+
+    def site(self) -> Site:
+        return locate(traceback.walk_stack(sys._getframe()), self._names or {})
+
+    def report(self, what: str) -> None:
+        self._on_hazard(Hazard(what, self.site()))
+
+    def made(self, tensor: Tensor) -> bool:
+        """Whether the tensor's memory is new in this run, and so is not state."""
+        return _key(tensor) in self._made_unheard or (_is_plain(tensor) and self.tape.number(tensor) in self.tape.sizes)
+
+    def is_known(self, tensor: Tensor) -> bool:
+        """Python may read a constant: that is only arithmetic on shapes, spelled with tensors."""
+        return tensor.is_cpu and self.tape.number(tensor) in self.tape.constant
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.is_view and op is not aten.lift_fresh.default:
+            return op(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            reshapes = torch.Tag.inplace_view in op.tags
+            arguments = list(leaves([args, list(kwargs.values())]))
+            written = [] if reshapes else written_by(op, args, kwargs)
+            if self.before_op:
+                self.before_op(op, arguments, written)
+            if not self.listening or reshapes or op.namespace == "profiler":
+                return self._unheard(op(*args, **kwargs), [] if op is aten.lift_fresh.default else arguments)
+            site = _NOWHERE if self._names is None else self.site()
+            if op is aten.lift_fresh.default:
+                if not args[0].is_cpu:
+                    self.report("a tensor is made from Python data, and so copied from the host")
+                self.tape.add_literal(args[0], site)
+                return args[0]
+            tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+            if not all(map(_is_plain, tensors)):
+                self.report(f"{op} is given a sparse, nested, quantised, conjugated or wrapped tensor")
+                return op(*args, **kwargs)
+            if hazard := self._hazard(op, args, kwargs, tensors):
+                self.report(hazard)
+            result = op(*args, **kwargs)
+            if all(_is_plain(value) for value in leaves(result) if isinstance(value, Tensor)):
+                self.tape.add(op, args, kwargs, result, written, site)
+            else:
+                self.report(f"{op} makes a sparse, nested or quantised tensor")
+            return result
+
+    def _unheard(self, result: Any, arguments: list[Any]) -> Any:
+        given = {_key(value) for value in arguments}
+        for value in leaves(result):
+            if (key := _key(value)) and key not in given:
+                self._made_unheard[key] = compat.StorageWeakRef(value.untyped_storage())
+        return result
+
+    def _hazard(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> str | None:
+        unknown = [tensor for tensor in tensors if not self.is_known(tensor)]
+        if op.namespace == "c10d":
+            return f"{op} uses a process group that is not a rank's own"
+        if unknown and torch.Tag.data_dependent_output in op.tags:
+            return "a tensor's value is read on the host (.item(), or a branch on it)"
+        if unknown and _shape_depends_on_values(op, args, kwargs, self._device):
+            return f"the shape that {op.overloadpacket.__name__} gives depends on a tensor's values"
+        target = kwargs.get("device")
+        on_host = [tensor for tensor in tensors if tensor.is_cpu]
+        devices = {tensor.device.type for tensor in tensors} | ({target.type} if target else set())
+        if len(devices) > 1 and (target or op is aten.copy_.default or any(tensor.ndim for tensor in on_host)):
+            return "a tensor is copied between the host and the device"
+        random = torch.Tag.nondeterministic_seeded in op.tags and "cuda" not in devices
+        if self._device.type == "cuda" and (random or any(tensor.is_cpu for tensor in unknown)):
+            return HOST_WORK
+        return None
+
+
+HOST_WORK = "a tensor on the CPU is used, and a CUDA graph would bake its value in"
+
+
+def _key(value: Any) -> int | None:
+    return compat.storage_key(value.untyped_storage()) if isinstance(value, Tensor) and _is_plain(value) else None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    wrapped = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    unusual = wrapped or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout == torch.strided and not unusual
+
+
+def _shape_depends_on_values(op: Any, args: Any, kwargs: Any, device: torch.device) -> bool:
+    if op in _MASKED:
+        masked = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+        # Assigning one number through a mask is a fill. Any other masked write counts the mask on the host.
+        return masked and (op is aten.index.Tensor or (device.type == "cuda" and not args[2].is_cpu))
+    if op is aten.repeat_interleave.Tensor:
+        return kwargs.get("output_size") is None
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
+class _HostReads(TorchFunctionMode):
+    """These calls reach a tensor's memory without any operator."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder = self._recorder
+        if not recorder.listening:
+            pass
+        elif function in _HOST_READS or (function is Tensor.data_ptr and args[0].is_cpu):
+            if not recorder.is_known(args[0]):
+                recorder.report(f"a tensor's values are read on the host (.{function.__name__}())")
+        elif function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], (list, tuple)):
+            tensors = (item for item in leaves(args[0]) if isinstance(item, Tensor))
+            if not all(map(recorder.is_known, tensors)):
+                recorder.report("a tensor is made from a list of tensors, which reads them on the host")
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,64 @@
+"""Runs calls: from a committed graph where one fits, and otherwise eagerly."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..protocol import tree
+from ..protocol.errors import OrchestratorError, PeerFailed
+from ..protocol.votes import Plan, Shape
+from .bucket import Bucket
+from .cpu import Diverged
+from .engine import Engine
+from .runner import call_planned
+
+DIVERGED = "a break gave another shape or value than it was captured with"
+
+
+def replay_or_run(
+    engine: Engine, key: int, shape: Shape, tensors: Sequence[Tensor], copy: bool = False
+) -> tuple[Any, str | None]:
+    """The result, and why it was not replayed if it was not. Without `copy` it is good until the next replay."""
+    bucket = engine.buckets.get(key, {}).get(shape)
+    if bucket is None or bucket.graph is None:
+        miss = "the bucket is eager" if bucket else "its graph is being captured again"
+    elif not bucket.fits(tensors):
+        miss = "eager refused this size during the capture"
+    elif bucket.written_inputs and len({tensor.untyped_storage() for tensor in tensors}) < len(tensors):
+        miss = "it writes to an argument, and two arguments share memory"
+    elif (results := _replay(engine, bucket, tensors)) is None:
+        miss = DIVERGED
+    else:
+        return tree.unflatten(bucket.spec, [result.clone() for result in results] if copy else results), None
+    program, inputs = engine.programs[key], [tensor.to(engine.device) for tensor in tensors]
+    with engine.group.checked([]):
+        result = call_planned(program, shape, Plan("eager"), inputs)
+    for index in bucket.written_inputs if bucket else ():
+        tensors[index].copy_(inputs[index])
+    return result, miss
+
+
+def _replay(engine: Engine, bucket: Bucket, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+    """None if every rank may start again eagerly."""
+    if bucket.plan.mode == "full":
+        return bucket.call(tensors)
+    group, errors = engine.group, list[Exception]()
+
+    def call() -> list[list[Tensor]]:
+        try:
+            return [bucket.call(tensors)]
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    # Breaks run the model's Python, which can fail on one rank alone. Announcements keep the others out of collectives.
+    with group.checked([]):
+        if results := group.attempt(call):
+            return results[0]
+        if not group.everyone(all(isinstance(error, (Diverged, PeerFailed)) for error in errors)):
+            raise errors[0] if errors else PeerFailed("another rank of this replica failed")
+    if bucket.stateful:
+        reason = errors[0] if errors else DIVERGED
+        raise OrchestratorError(f"{reason}. The step may have changed its state by then, so it was not run again.")
+    return None

@@ -1,0 +1,196 @@
+"""One bucket's way through the phases of one attempt, on one rank."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..protocol import tree
+from ..protocol.errors import OrchestratorError, PeerFailed
+from ..protocol.votes import Findings
+from .attributes import Attributes
+from .bucket import Bucket
+from .graph import BreakableGraph, Pool
+from .padding import PaddingStudy
+from .recorder import Hazard
+from .rehearsal import Recording, attribute_hazards, choose_breaks, record
+from .runner import Runner
+from .verification import distance
+
+
+class Hazardous(OrchestratorError):
+    """The step works, but not as a graph of this plan."""
+
+    def __init__(self, what: str, where: str = "", breaks: frozenset[str] = frozenset(), marked: bool = False) -> None:
+        super().__init__(what)
+        self.where, self.breaks, self.marked = where, breaks, marked
+
+
+class Trial:
+    def __init__(self, runner: Runner, pool: Pool) -> None:
+        self.runner, self._pool = runner, pool
+        self.bucket = Bucket(runner.program, runner.shape, runner.plan, [])
+        self.findings = Findings()
+        self._eager = runner.plan.mode == "eager"
+        self._settles = False
+        """The first call builds a cache in the model's attributes, which later calls only read."""
+        self._first: Recording | None = None
+
+    def _example(self) -> list[Tensor]:
+        """The static inputs, with the example's values."""
+        values = self.runner.program.example(self.runner.shape)
+        self.bucket.inputs = self.bucket.inputs or [value.clone() for value in values]
+        return [buffer.copy_(value).detach() for buffer, value in zip(self.bucket.inputs, values, strict=True)]
+
+    def rehearse(self) -> None:
+        runner, inputs = self.runner, self._example()
+        if self._eager and runner.program.failed_while_recorded:  # Perhaps the recorder is what it fails on.
+            runner.call(inputs)
+            seen = Recording(changes=runner.checkpoint.attributes.changes())
+        else:
+            seen = record(runner, inputs, listen=not self._eager)
+        runner.group.announce("the end of the step")
+        self._note_effects(seen, inputs)
+        if self._eager:
+            return
+        hazards = seen.hazards
+        if not runner.group.everyone(not seen.changes):
+            hazards += self._unsettled(seen, inputs)
+        self.bucket.stateful |= bool(seen.changes) and not self._settles
+        self.findings = replace(self.findings, stateful=self.bucket.stateful)
+        self._object(hazards)
+        if seen.breaks and runner.plan.mode == "full":
+            raise Hazardous(f"it marks a break: {seen.breaks[0]}", marked=True)
+        self._first = replace(seen, result=None)
+
+    def _note_effects(self, seen: Recording, inputs: Sequence[Tensor]) -> None:
+        runner, bucket = self.runner, self.bucket
+        own = [tensor.untyped_storage() for tensor in inputs]
+        bucket.written_inputs = runner.written_inputs = [i for i, storage in enumerate(own) if storage in seen.written]
+        declared = {tensor.untyped_storage() for tensor in runner.program.state}
+        scratch = {tensor.untyped_storage() for tensor in runner.program.scratch}
+        state = (seen.written | declared | set(runner.checkpoint.written())) - set(own) - scratch
+        tensors = [t for t in runner.checkpoint.attributes.tensors if t.layout == torch.strided]
+        types = {t.untyped_storage(): t.dtype for t in tensors}
+        windows = (w for op in seen.tape.ops for w in op.args if getattr(w, "storage", None) in seen.tape.existing)
+        types |= {seen.tape.existing[window.storage]: window.dtype for window in windows}
+        runner.state = {storage: types.get(storage, torch.uint8) for storage in state}
+        bucket.volatile = seen.volatile
+        bucket.stateful = bool(state or seen.volatile or (self._eager and seen.changes))
+        self.findings = Findings(stateful=bucket.stateful)
+        numbers = [seen.tape.number(tensor) for tensor in inputs]
+        for op in seen.tape.ops:
+            if op.function is torch.ops.aten.embedding.default and op.args[1].storage in numbers:
+                runner.program.note_embedding(numbers.index(op.args[1].storage), op.args[0].shape[0])
+
+    def _unsettled(self, first: Recording, inputs: Sequence[Tensor]) -> list[Hazard]:
+        """Changed attributes are harmless if they are a cache: made without the inputs, and then left alone."""
+        spec, results = tree.flatten(first.result)
+        results = [result.clone() for result in results]
+        tainted = first.tape.derived_from(list(inputs))
+        kept = [c for c in first.changes if any(first.tape.number(t) in tainted for t in tree.flatten(c.value)[1])]
+        self.runner.checkpoint.restore_tensors()
+        second = record(self.runner, self._example())
+        again_spec, again = tree.flatten(second.result)
+        repeats = spec == again_spec and distance(again, results) == 0
+        unsettled = (second.changes + kept) or ([] if repeats else first.changes)
+        self._settles = self.runner.group.everyone(not unsettled)
+        if self._settles:  # Whatever building the cache did will not be in the graph.
+            first.tape, first.hazards[:] = second.tape, second.hazards
+        return attribute_hazards(unsettled)
+
+    def _object(self, hazards: Sequence[Hazard]) -> None:
+        if self.runner.group.everyone(not hazards):
+            return
+        breaks = choose_breaks(self.runner, [hazard.site for hazard in hazards], self._variants())
+        if not hazards:
+            raise PeerFailed("another rank of this replica cannot capture the step")
+        raise Hazardous(hazards[0].what, hazards[0].site.where, breaks)
+
+    def _variants(self) -> Iterator[list[Tensor]]:
+        yield self._example()
+        yield self.runner.program.probe(self.runner.shape)
+        if not self.runner.program.scratch:  # A client with scratch memory indexes it by its inputs, unchecked.
+            sparse = [value.contiguous() for value in self.runner.program.probe(self.runner.shape)]
+            for value in sparse:
+                value.view(-1)[::2] = 0
+            yield sparse
+
+    def _settle(self) -> None:
+        if self._settles:
+            self.runner.call(self._example())
+            self.runner.checkpoint.restore_tensors()
+
+    def warm_up(self) -> None:
+        """Run it again. Operators that differ from run to run follow something that a graph would bake in."""
+        if self._eager:
+            return
+        changed = None
+        for _ in range(2):  # The very first run may have filled a cache outside the model.
+            assert self._first is not None
+            self._settle()
+            seen = record(self.runner, self._example())
+            self.runner.checkpoint.restore()
+            changed, self._first = seen.tape.first_difference(self._first.tape), replace(seen, result=None)
+            if self.runner.group.everyone(changed is None):
+                self._first = None
+                return
+        what = "its operators or their arguments change from call to call"
+        self._object([Hazard(what, changed.site)] if changed else [])
+
+    def capture(self) -> None:
+        if self._eager:
+            return
+        runner, bucket = self.runner, self.bucket
+        self._settle()
+        inputs = self._example()
+        bucket.graph = BreakableGraph(runner.device)
+        bucket.graph.before_launch = partial(runner.group.announce, "the end of a segment")
+        with bucket.graph.capture(pool=self._pool):
+            result = runner.call(inputs)
+        runner.group.synchronize()
+        bucket.spec, bucket.results = tree.flatten(result)
+        bucket.keep_alive = Attributes(runner.program.root)  # Custom kernels read tensors that no tape shows.
+        if bucket.graph.breaks and runner.plan.mode == "full":
+            raise Hazardous(f"it marks a break: {bucket.graph.breaks[0].name}", marked=True)
+
+    def verify(self) -> None:
+        runner, bucket = self.runner, self.bucket
+        if bucket.graph is None:
+            return
+        values = runner.program.probe(runner.shape)
+
+        def replay(inputs: list[Tensor]) -> Any:
+            return tree.unflatten(bucket.spec, bucket.call(inputs))
+
+        # The replay goes first, so that it cannot lean on what eager leaves in the client's scratch memory.
+        seen = runner.group.attempt(lambda: runner.observe(replay, values))
+        expected = runner.group.attempt(lambda: runner.eager(values))
+        if expected is None:  # Eager refuses the altered values, so the example must do.
+            values = runner.program.example(runner.shape)
+            seen, expected = None, runner.eager(values)
+        seen = seen or runner.observe(replay, values)
+        agrees, error = runner.compare(seen, expected, values)
+        if not agrees:
+            kind = PeerFailed if error <= runner.judge.tolerance else OrchestratorError
+            raise kind(f"the replay differs from eager by {error:.2g}, and {runner.judge.tolerance:.2g} is allowed")
+        names = tuple(made.name for made in bucket.graph.breaks)
+        self.findings = replace(
+            self.findings,
+            breaks=tuple(dict.fromkeys(names)),
+            segments=len(names) + 1,
+            error=error,
+            replay_s=self._fastest(seen.seconds, lambda: runner.observe(replay, values).seconds),
+            eager_s=expected.seconds,
+            memory_bytes=bucket.graph.memory_bytes + sum(buffer.nbytes for buffer in bucket.inputs),
+        )
+        if runner.program.axes:
+            study = PaddingStudy(runner, bucket)
+            self.findings = replace(self.findings, paddable=study.paddable(), rows=study.independent_rows())
+
+    def _fastest(self, first_s: float, again: Callable[[], float]) -> float:
+        """The first replay of a small graph is mostly cold caches."""
+        return min(first_s, again(), again()) if self.runner.group.everyone(first_s < 0.01) else first_s

@@ -1,0 +1,1 @@
+"""Text generation inside a replica: the paged KV cache, the scheduler and the decode loop."""

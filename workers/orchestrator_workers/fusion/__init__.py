@@ -1,0 +1,1 @@
+"""The rewrite that puts fused kernels in place of a model's own layers, wherever they compute the same."""

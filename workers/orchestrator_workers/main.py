@@ -1,0 +1,82 @@
+"""Where a rank's process starts. Nothing here imports torch, so the process is watched while it does."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from .protocol.channel import Channel
+from .protocol.messages import Abort, Pong
+
+_PR_SET_PDEATHSIG = 1
+STACKS_SIGNAL = signal.SIGUSR1
+
+
+class Monitor:
+    """Answers the control socket from a thread of its own, since the main thread may be busy or blocked."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self.on_abort: Callable[[int], None] = lambda number: None
+        self._channel, self._main = Channel(control), threading.get_ident()
+        self._places: set[int] = set()
+        threading.Thread(target=self._serve, name="orchestrator-monitor", daemon=True).start()
+
+    def advance(self) -> None:
+        """A piece of work has ended, so any place in the code is new again."""
+        self._places = set()
+
+    def _serve(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                message = self._channel.receive()
+                self.on_abort(message.number) if isinstance(message, Abort) else self._channel.send(self._pong())
+        os._exit(1)
+
+    def _pong(self) -> Pong:
+        """Slow work keeps reaching stacks that it has not been in before. A wait or an endless loop does not."""
+        stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._current_frames()[self._main])]
+        places, place = self._places, hash(tuple(stack))
+        moved = place not in places
+        places.add(place)
+        return Pong(moved, waiting=any(code.co_name == "_wait_for_peers" for code, _ in stack))
+
+
+def main(
+    commands: socket.socket, control: socket.socket, stacks: socket.socket, parent: int, environment: Mapping[str, str]
+) -> None:
+    # The kernel ends this process with its parent, even while native code holds the interpreter lock.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group; the controller decides.
+    for connection in (commands, control, stacks):
+        connection.set_inheritable(False)
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(STACKS_SIGNAL, stacks)
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        os.environ.pop(name, None)
+    os.environ.update(environment)
+    monitor = Monitor(control)
+
+    from .worker import Worker
+
+    code = 1
+    try:
+        Worker(Channel(commands), monitor).serve()
+        code = 0
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        stacks.sendall(traceback.format_exc().encode())
+    finally:
+        # A normal exit would wait for threads and communicators, which a failed peer can hold for good.
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(code)

@@ -1,0 +1,1 @@
+"""Getting a model onto a rank."""

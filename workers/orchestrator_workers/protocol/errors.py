@@ -1,0 +1,92 @@
+"""The errors that users catch, and the record in which a rank's failure travels."""
+
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Self
+
+_PACKAGE = Path(__file__).parents[1]
+_NOT_THE_MODEL = (f"{_PACKAGE}/", "<frozen")
+_LIBRARY_FOLDERS = ("/torch/", "/transformers/utils/", "/triton/", "/numba/", "/orchestrator/")
+
+
+class OrchestratorError(Exception):
+    """Base of our errors. `rank` names the rank at fault, when there is one."""
+
+    def __init__(self, message: str, rank: str | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class UsageError(OrchestratorError, ValueError):
+    """An option, a model or an input that cannot be used."""
+
+
+class CaptureError(OrchestratorError):
+    """A capture was rolled back on every rank, and nothing was left to step down to."""
+
+
+class RankError(OrchestratorError):
+    """A rank raised, died or got stuck."""
+
+
+class PeerFailed(OrchestratorError):
+    """Raised inside a rank that stops only because another one failed."""
+
+
+class CaptureWarning(UserWarning):
+    """Some buckets run slower than a full graph would. Their results are still right."""
+
+
+def source_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """`file:line` of the first frame that is the model's own code, or nothing."""
+    standard = sysconfig.get_path("stdlib")
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        _, installed, inside = file.rpartition("-packages")
+        if file.startswith(_NOT_THE_MODEL):
+            continue
+        if inside.startswith(_LIBRARY_FOLDERS) if installed else file.startswith(standard):
+            continue
+        return f"{file}:{line}"
+    return ""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why one rank could not do what it was asked."""
+
+    rank: str
+    summary: str
+    where: str = ""
+    detail: str = ""
+    """The traceback, the stacks or the diff."""
+    secondhand: bool = False
+    """The rank only waited for the one that failed."""
+    usage: bool = False
+    """The request was at fault, so trying again cannot help."""
+
+    @classmethod
+    def of(cls, rank: str, error: BaseException) -> Self:
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        kind = "" if isinstance(error, OrchestratorError) else f"{type(error).__name__}: "
+        return cls(
+            rank,
+            kind + str(error).strip().partition("\n")[0],
+            source_line(frames),
+            "".join(traceback.format_exception(error)),
+            secondhand=isinstance(error, PeerFailed),
+            usage=isinstance(error, UsageError),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.rank}: {self.summary}" + (f" (at {self.where})" if self.where else "")
+
+    def text(self) -> str:
+        return f"{self}\n\n{self.detail}".strip()
+
+    def error(self) -> OrchestratorError:
+        return UsageError(self.summary, self.rank) if self.usage else RankError(self.text(), self.rank)

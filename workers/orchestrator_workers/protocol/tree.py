@@ -1,0 +1,129 @@
+"""Splits any nested value into its tensors and a hashable description of everything else."""
+
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType, NoneType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Spec = tuple[Any, ...]
+"""A node's kind, then what that kind needs. Equal specs mean equal values, tensors aside."""
+
+_TENSOR: Spec = ("tensor",)
+_PLAIN = {NoneType, bool, int, str, bytes, complex, object, range, torch.dtype, torch.device, torch.Size}
+_NAMED = (type, Enum, FunctionType, BuiltinFunctionType)
+
+
+class Opaque:
+    """An object that cannot be looked into. It equals nothing, because it may have changed inside."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def flatten(value: Any) -> tuple[Spec, list[Tensor]]:
+    tensors: list[Tensor] = []
+    return _describe(value, tensors, ()), tensors
+
+
+def _describe(value: Any, tensors: list[Tensor], parents: tuple[int, ...]) -> Spec:
+    kind = type(value)
+    if isinstance(value, Tensor):
+        if value.layout != torch.strided or value.is_nested or value.is_quantized:
+            return ("opaque", Opaque(value))
+        tensors.append(value)
+        return _TENSOR
+    if kind in _PLAIN or isinstance(value, _NAMED):
+        return ("plain", value, kind)
+    if kind is float:
+        return ("plain", value, value.hex())  # 0.0 equals -0.0, but does not act like it.
+    if id(value) in parents or isinstance(value, (torch.nn.Module, torch.Generator, Iterator)):
+        return ("opaque", Opaque(value))
+    parents = (*parents, id(value))
+    if kind is tuple or kind is list:
+        return ("sequence", kind, *[_describe(item, tensors, parents) for item in value])
+    if kind is dict:
+        return ("dict", tuple(value), *[_describe(item, tensors, parents) for item in value.values()])
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:
+        return ("opaque", Opaque(value))
+    if isinstance(reduced, str):
+        return ("plain", value, kind)
+    build, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    parts = (arguments, state, list(items or ()), dict(pairs or ()))
+    return ("object", build, *[_describe(part, tensors, parents) for part in parts])
+
+
+def unflatten(spec: Spec, tensors: Sequence[Any]) -> Any:
+    return _build(spec, iter(tensors))
+
+
+def _build(spec: Spec, tensors: Iterator[Any]) -> Any:
+    kind = spec[0]
+    if kind == "tensor":
+        return next(tensors)
+    if kind == "plain":
+        return spec[1]
+    if kind == "opaque":
+        return spec[1].value
+    children = [_build(child, tensors) for child in spec[2:]]
+    if kind == "sequence":
+        return spec[1](children)
+    if kind == "dict":
+        return dict(zip(spec[1], children, strict=True))
+    arguments, state, items, pairs = children
+    value = spec[1](*arguments)
+    if state is not None and hasattr(value, "__setstate__"):
+        value.__setstate__(state)
+    elif state is not None:
+        for fields in state if isinstance(state, tuple) else (state,):
+            for name, field in (fields or {}).items():
+                object.__setattr__(value, name, field)
+    if items:
+        value.extend(items)
+    for key, item in pairs.items():
+        value[key] = item
+    return value
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value` with each tensor replaced."""
+    spec, tensors = flatten(value)
+    return unflatten(spec, [change(tensor) for tensor in tensors])
+
+
+def opaque_type(spec: Spec) -> str | None:
+    """The type of the first part that could not be looked into."""
+    if spec[0] == "opaque":
+        return type(spec[1].value).__name__
+    children = spec[2:] if spec[0] in ("sequence", "dict", "object") else ()
+    return next(filter(None, map(opaque_type, children)), None)
+
+
+def assign(target: Any, source: Any) -> Any:
+    """Give `target` the contents of `source`, in place wherever both hold the same kind of container."""
+    if target is source or type(target) is not type(source) or isinstance(source, (Tensor, *_NAMED)):
+        return source
+    if isinstance(target, (list, tuple)):
+        merged = [*map(assign, target, source), *source[len(target) :]]
+        if isinstance(target, tuple):
+            return target if len(merged) == len(target) and all(map(_same, merged, target)) else source
+        target[:] = merged
+        return target
+    if isinstance(target, dict):
+        for key in [key for key in target if key not in source]:
+            del target[key]
+        for key, item in source.items():
+            target[key] = assign(target[key], item) if key in target else item
+    elif not hasattr(target, "__dict__"):
+        return source
+    if hasattr(target, "__dict__"):
+        assign(vars(target), vars(source))
+    return target
+
+
+def _same(one: object, other: object) -> bool:
+    return one is other

@@ -1,0 +1,119 @@
+"""The orders and votes of a capture transaction."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from itertools import zip_longest
+
+from .errors import Fault
+
+Shape = tuple[tuple[str, int], ...]
+"""What names a bucket: the size of each of its dimensions."""
+
+
+def spell(shape: Shape) -> str:
+    return ", ".join(f"{name}={size}" for name, size in shape) or "the example's shape"
+
+
+class Phase(StrEnum):
+    REHEARSE = "rehearse"
+    WARM_UP = "warm up"
+    CAPTURE = "capture"
+    VERIFY = "verify"
+    COMMIT = "commit"
+    ROLL_BACK = "roll back"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How every rank is to run one bucket."""
+
+    mode: str
+    """"full", "breakable" or "eager"."""
+    optimised: bool = False
+    """With the program's fusions and compiled pieces."""
+    breaks: frozenset[str] = frozenset()
+    """The modules that run eagerly between segments."""
+
+
+@dataclass(frozen=True)
+class Order:
+    program: int
+    attempt: int
+    phase: Phase
+    plans: Mapping[Shape, Plan]
+
+
+@dataclass(frozen=True)
+class Objection:
+    """One rank's "no" to one bucket."""
+
+    fault: Fault
+    breaks: frozenset[str] = frozenset()
+    """Modules that would get round the fault by running eagerly."""
+    certain: bool = False
+    """It follows from the model's code, so the same plan would meet it again."""
+    mismatch: bool = False
+    """The replica's ranks called different collectives. Seeing every replica, the controller may blame another."""
+    marked: bool = False
+    """Nothing is wrong: the model marks breaks of its own, and the plan was a full graph."""
+
+
+@dataclass(frozen=True)
+class Collective:
+    signature: str
+    where: str = field(default="", compare=False)
+
+
+END = Collective("the end of the step")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a rank learnt about one bucket."""
+
+    stateful: bool = False
+    breaks: tuple[str, ...] = ()
+    segments: int = 0
+    error: float = 0.0
+    """The replay's error against eager, relative to the size of the result."""
+    replay_s: float = 0.0
+    eager_s: float = 0.0
+    memory_bytes: int = 0
+    paddable: frozenset[str] = frozenset()
+    """Dimensions in which a smaller call may be padded up to this bucket."""
+    rows: tuple[str, tuple[int, ...]] | None = None
+    """A dimension whose rows are independent, and its axis in each result tensor."""
+
+
+@dataclass(frozen=True)
+class Vote:
+    rank: str
+    attempt: int
+    phase: Phase
+    objections: Mapping[Shape, Objection] = field(default_factory=dict)
+    collectives: Mapping[Shape, tuple[Collective, ...]] = field(default_factory=dict)
+    findings: Mapping[Shape, Findings] = field(default_factory=dict)
+    unhealthy: Fault | None = None
+    """Set when the rank cannot be trusted after a rollback."""
+    broken: Fault | None = None
+    """Set when its group must be formed again."""
+
+
+def compare(calls: Mapping[str, Sequence[Collective]]) -> Fault | None:
+    """The first place where the ranks' collectives differ, blamed on the odd one out."""
+    for number, row in enumerate(zip_longest(*calls.values(), fillvalue=END), 1):
+        counts = Counter(row)
+        if len(counts) > 1:
+            made = dict(zip(calls, row, strict=True))
+            # Between equal camps, a rank that makes a call is likelier at fault than one that has finished.
+            odd = min(reversed(made), key=lambda rank: (counts[made[rank]], made[rank] == END))
+            usual = next(call for call, _ in counts.most_common() if call != made[odd])
+            lines = [
+                f"{'-' if call == usual else '+'} {rank}: {call.signature}  {call.where}".rstrip()
+                for rank, call in made.items()
+            ]
+            summary = f"collective {number} differs between ranks: {made[odd].signature} against {usual.signature}"
+            return Fault(odd, summary, made[odd].where, "\n".join(lines))
+    return None
