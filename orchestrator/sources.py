@@ -14,7 +14,7 @@ from orchestrator_workers.protocol.wire import Parcel
 from .config import Options
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 class HubUnreachable(UsageError):
@@ -27,11 +27,13 @@ class Checkpoint:
     def __init__(self, name: str | os.PathLike[str], options: Options, causal: bool = False) -> None:
         from orchestrator_workers.models import pretrained  # It imports transformers, which a plain module never needs.
 
-        self.name, path = str(name), Path(name).expanduser()
+        self.name, path, self._fetched = str(name), Path(name).expanduser(), False
         self._on_hub = not path.exists() and isinstance(name, str) and not name.startswith(("/", ".", "~"))
         self.folder = (
             self._download(_SMALL_FILES + ["*.py"] * options.trust_remote_code) if self._on_hub else path.resolve()
         )
+        if not self.folder.exists():
+            raise UsageError(f"Unknown model {self.name!r}: there is no such folder.")
         if not (self.folder / "config.json").is_file():
             raise UsageError(f"{self.name} is not a model folder: there is no config.json in it.")
         self.source = Pretrained(str(self.folder), options.random_weights, options.trust_remote_code, causal)
@@ -39,13 +41,23 @@ class Checkpoint:
         lay_out(self.skeleton, options.tp_plan, options.tp)
 
     def fetch_weights(self) -> None:
-        for patterns in () if self.source.random_weights else _WEIGHTS:
-            if self._on_hub:
-                self._download(patterns, revision=self.folder.name)
-            if any(self.folder.glob(patterns[0])):
-                return
-        if not self.source.random_weights:
+        """Download them if need be, and see that every file is there and whole."""
+        from orchestrator_workers.models import pretrained
+
+        if self.source.random_weights or self._fetched:
+            return
+        for pattern in _WEIGHTS if self._on_hub else ():
+            self._download([pattern], revision=self.folder.name)
+            if any(self.folder.glob(pattern)):
+                break
+        files = pretrained.weight_files(self.source.folder)
+        if not any(path.is_file() for path in files):
             raise UsageError(f"{self.name} holds no weights. To run its shape, use random_weights (--random-weights).")
+        for path in files:
+            if not path.is_file():
+                raise UsageError(f"{self.name} lacks the file {path.name}, which its index names.")
+            pretrained.read_file(path, "meta")
+        self._fetched = True
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         import huggingface_hub

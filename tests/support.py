@@ -53,3 +53,76 @@ def published(name):
     except Exception as error:
         pytest.skip(f"cannot get {name}: {type(error).__name__}")
     return name
+
+
+class SharedRanks:
+    """Ranks that load one model folder after another, since starting them costs far more than a tiny model does."""
+
+    def __init__(self, **options):
+        from orchestrator import Orchestrator
+
+        self._options = options
+        self._ranks = Orchestrator(torch.nn.Sequential(torch.nn.Linear(8, 8)), tp_plan={"0": "colwise_rep"}, **options)
+
+    def __getattr__(self, name):
+        return getattr(self._ranks, name)
+
+    def load(self, checkpoint, dtype=None, **_):
+        """What `Orchestrator(checkpoint, dtype=dtype)` would give."""
+        from orchestrator_workers.protocol import messages
+
+        checkpoint.fetch_weights()
+        fleet = self.thread.fleet
+        for program in list(fleet.programs.values()):
+            self.thread.run(lambda program=program: fleet.forget(program))
+        fleet.router.steps.clear()
+        self.thread.run(lambda: fleet.ask(messages.Load(messages.Source(checkpoint.source, dtype, None, 0))))
+        return self
+
+    def generator(self, folder, **options):
+        from orchestrator.tasks import generator
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(generator, "Orchestrator", self.load)
+            return generator.Generator(folder, **self._options, **options)
+
+    def close(self):
+        """A `Generator` that refuses its model closes its ranks, but these must serve the next one."""
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._ranks.close()
+
+
+def byte_tokenizer():
+    """One token for each byte, so that many characters take several, and an end token with the id 256."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def assert_same_logits(generator, model, prompts, count=5, tolerance=1e-4):
+    """Each row that the generator drew from is the one that `model` gives for the whole sequence at once."""
+    done = generator.generate(prompts, max_new_tokens=count, ignore_eos=True, logits=True)
+    model.set_attn_implementation("eager")  # The others leave soft-capping out.
+    for prompt, one in zip(prompts, done, strict=True):
+        with torch.no_grad():
+            expected = model(torch.tensor([prompt + one.token_ids[:-1]]), use_cache=False).logits[0, -count:].float()
+        logits = one.logits.float().cpu()
+        torch.testing.assert_close(logits, expected, rtol=0, atol=tolerance * float(expected.abs().max()))
+        assert one.token_ids == logits.argmax(-1).tolist()

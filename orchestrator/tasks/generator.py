@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -55,8 +55,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         whole_number("max_new_tokens", self.max_new_tokens, 0)
-        whole_number("top_k", self.top_k or 0, 0, 2**31)
-        whole_number("seed", self.seed or 0, -(2**63), 2**64 - 1)
+        if self.top_k is not None:
+            whole_number("top_k", self.top_k, 0, 2**31 - 1)
+        if self.seed is not None:
+            whole_number("seed", self.seed, -(2**63), 2**64 - 1)
         if not isinstance(self.temperature, Real) or not 0 <= self.temperature < math.inf:
             raise UsageError(f"temperature must be 0 or more, not {self.temperature!r}.")
         if self.top_p is not None and (not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1):
@@ -69,6 +71,28 @@ class Settings:
         return (
             [] if self.stop is None else list(self.stop) if isinstance(self.stop, (list, tuple, set)) else [self.stop]
         )
+
+
+def _settings(given: Mapping[str, Any]) -> Settings:
+    known = [field.name for field in fields(Settings)]
+    for name in given.keys() - set(known):
+        raise UsageError(f"Unknown setting {name!r}. The settings are {', '.join(known)}.")
+    return Settings(**given)
+
+
+def _listed(prompts: Any) -> list[Any]:
+    """A single prompt counts as a list of one."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if not isinstance(prompts, Iterable) or isinstance(prompts, (Mapping, bytes, bytearray)):
+        raise UsageError(f"prompts must be a list of prompts, not a {type(prompts).__name__}.")
+    items = [prompts] if isinstance(prompts, str) else list(prompts)
+    return [items] if items and all(isinstance(item, (Integral, Mapping)) for item in items) else items
+
+
+def check_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None:
+            whole_number(name, size, 1, 2**40 if name == "cache_tokens" else 2**16)
 
 
 class _Meter:
@@ -157,9 +181,7 @@ class Generator:
         **options: Any,
     ) -> None:
         policy = Policy(mode, strict)
-        sizes = {"max_batch": max_batch, "max_prefill_tokens": max_prefill_tokens, "cache_tokens": cache_tokens}
-        for name, size in sizes.items():
-            whole_number(name, 1 if size is None else size, 1, 2**40 if name == "cache_tokens" else 2**16)
+        check_sizes(max_batch=max_batch, max_prefill_tokens=max_prefill_tokens, cache_tokens=cache_tokens)
         if not isinstance(model, LanguageModel):
             model = LanguageModel(model, options_from(options), tokenizer, context)
         self._model, self.tokenizer = model, model.tokenizer
@@ -170,9 +192,9 @@ class Generator:
             connections = self.ranks.thread.fleet.connections
             on_gpu = connections[0].process.place.device != "cpu"
             free = min(c.loaded.free_bytes // c.process.place.sharing for c in connections if c.loaded)
-            max_batch = max_batch or (256 if on_gpu else 16)
-            per_step = max(max_prefill_tokens or (2048 if on_gpu else 128), max_batch, 2)
-            spec = m.DecoderSpec(max_batch, per_step, model.context, free // 2, cache_tokens)
+            max_batch = int(max_batch or (256 if on_gpu else 16))
+            per_step = max(int(max_prefill_tokens or (2048 if on_gpu else 128)), max_batch, 2)
+            spec = m.DecoderSpec(max_batch, per_step, model.context, free // 2, cache_tokens and int(cache_tokens))
             self._program = self.ranks.thread.add(spec, policy)
             self._program.warn(stacklevel=2)
         except BaseException:
@@ -197,17 +219,16 @@ class Generator:
 
     def submit(self, prompts: Iterable[Any], **settings: Any) -> list[Future[Completion]]:
         """Like `generate`, but returns at once. Cancelling a future stops its generation."""
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        if prompts and all(isinstance(item, (Integral, Mapping)) for item in prompts):
-            prompts = [prompts]
+        prompts = _listed(prompts)
         lists: dict[str, Any] = {
             k: v for k, v in settings.items() if k != "stop" and isinstance(v, (list, tuple, range))
         }
         for name in (name for name, values in lists.items() if len(values) != len(prompts)):
             raise UsageError(f"{name} has {len(lists[name])} values for {len(prompts)} prompts.")
-        shared = Settings(**{name: value for name, value in settings.items() if name not in lists})
+        shared = {name: value for name, value in settings.items() if name not in lists}
+        alike = _settings(shared)
         each = [
-            replace(shared, **{k: v[i] for k, v in lists.items()}) if lists else shared for i in range(len(prompts))
+            _settings(shared | {k: v[i] for k, v in lists.items()}) if lists else alike for i in range(len(prompts))
         ]
         return self._start([(f"Prompt {i}", *pair) for i, pair in enumerate(zip(prompts, each, strict=True))], None)
 
@@ -215,17 +236,20 @@ class Generator:
         """Yield the text as it is generated. Closing the iterator stops the generation."""
         self._model.need_tokenizer("A stream yields text")
         pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        (future,) = self._start([("The prompt", prompt, Settings(**settings))], pieces.put)
+        (future,) = self._start([("The prompt", prompt, _settings(settings))], pieces.put)
         future.add_done_callback(lambda _: pieces.put(None))
 
         def read() -> Iterator[str]:
             try:
+                yield ""
                 yield from iter(pieces.get, None)  # type: ignore[misc]
                 future.result()
             finally:
                 future.cancel()
 
-        return read()
+        reader = read()
+        next(reader)  # Closing or dropping a generator that has not started would skip its `finally`.
+        return reader
 
     def _start(
         self, wanted: list[tuple[str, Any, Settings]], on_text: Callable[[str], None] | None

@@ -1,6 +1,8 @@
 """What the controller knows of a language model: its limits, its stop tokens and how text becomes tokens."""
 
+import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -11,6 +13,7 @@ import transformers
 from torch import nn
 
 from orchestrator_workers.decoder import support
+from orchestrator_workers.models.pretrained import first_line
 from orchestrator_workers.protocol.errors import UsageError
 
 from ..config import Options, whole_number
@@ -18,6 +21,14 @@ from ..sources import Checkpoint
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _MOST_CHARACTERS_A_TOKEN = 256
+_NOT_APPLIED = {
+    **dict.fromkeys(("repetition_penalty", "num_beams", "guidance_scale"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+    "watermarking_config": None,
+}
+"""Settings of a generation config that change even the greedy tokens of transformers, and their neutral values."""
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
@@ -26,8 +37,20 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         return None
     try:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot load the tokenizer in {folder}: {str(error).splitlines()[0]}") from error
+    except Exception as error:  # The tokenizers library raises the bare type.
+        raise UsageError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
+
+
+def _generation_config(folder: Path, skeleton: Any) -> Any:
+    try:
+        if (folder / "generation_config.json").is_file():
+            return transformers.GenerationConfig.from_pretrained(folder)
+        # Older models keep these settings in config.json, and the config's own class drops them.
+        stated = json.loads((folder / "config.json").read_bytes())
+        vars(skeleton.generation_config).update({name: stated[name] for name in stated.keys() & _NOT_APPLIED})
+        return skeleton.generation_config
+    except (OSError, TypeError, ValueError) as error:
+        raise UsageError(f"Cannot use the generation config in {folder}: {first_line(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -35,6 +58,8 @@ class Limits:
     context: int
     vocabulary: int
     stop_tokens: frozenset[int]
+    not_applied: tuple[str, ...]
+    """What the model's generation config asks for in vain."""
 
 
 def limits_of(model: Any) -> Limits:
@@ -42,23 +67,27 @@ def limits_of(model: Any) -> Limits:
     if not isinstance(model, transformers.GenerationMixin) or model.config.is_encoder_decoder:  # type: ignore[attr-defined]
         raise UsageError(f"A Generator needs a causal language model of transformers, not a {type(model).__name__}.")
     support.check(model)
-    stop = model.generation_config.eos_token_id  # type: ignore[attr-defined]
+    asked = vars(model.generation_config)  # type: ignore[attr-defined]
+    not_applied = [name for name, neutral in _NOT_APPLIED.items() if asked.get(name) not in (None, neutral, [])]
+    stop = asked["eos_token_id"]
     stop_tokens = frozenset(() if stop is None else [stop] if isinstance(stop, int) else stop)
-    return Limits(support.context_length(model), model.config.get_text_config().vocab_size, stop_tokens)  # type: ignore[attr-defined]
+    vocabulary = model.config.get_text_config().vocab_size  # type: ignore[attr-defined]
+    return Limits(support.context_length(model), vocabulary, stop_tokens, tuple(not_applied))
 
 
 class LanguageModel:
     """Making one starts nothing and reads no weights, so prompts can be checked first."""
 
     def __init__(self, model: Any, options: Options, tokenizer: Any = None, context: int | None = None) -> None:
+        if isinstance(tokenizer, (str, os.PathLike)):
+            raise UsageError("tokenizer must be a tokenizer, such as AutoTokenizer.from_pretrained(name), not a name.")
         self.model, self.tokenizer = model, tokenizer
         self.context = None if context is None else whole_number("context", context, 2)
         self.limits: Limits | None = None
         """None for a factory, until a rank has built the model."""
         if isinstance(model, (str, os.PathLike)):
             self.model = Checkpoint(model, options, causal=True)
-            if (self.model.folder / "generation_config.json").is_file():
-                self.model.skeleton.generation_config = transformers.GenerationConfig.from_pretrained(self.model.folder)
+            self.model.skeleton.generation_config = _generation_config(self.model.folder, self.model.skeleton)
             self.learn(limits_of(self.model.skeleton))
             if tokenizer is None:
                 self.tokenizer = load_tokenizer(self.model.folder, options.trust_remote_code)
@@ -68,6 +97,12 @@ class LanguageModel:
     def learn(self, limits: Limits) -> None:
         if self.context and self.context > limits.context:
             raise UsageError(f"context={self.context} is beyond the model's own {limits.context} positions.")
+        if limits.not_applied:
+            warnings.warn(
+                f"The model's generation config sets {', '.join(limits.not_applied)}, which a Generator does not "
+                "apply. Its tokens can differ from those of transformers' generate().",
+                stacklevel=4,
+            )
         self.limits, self.context = limits, self.context or limits.context
 
     def encode(self, prompt: Any, label: str = "The prompt") -> tuple[int, ...]:
@@ -75,7 +110,7 @@ class LanguageModel:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(prompt, str):
             tokens = self._tokenize(prompt, label, special=True)
-        elif not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+        elif not isinstance(prompt, Sequence) or isinstance(prompt, (bytes, bytearray)):
             raise UsageError(f"{label} must be a string, token ids or chat messages, not a {type(prompt).__name__}.")
         elif prompt and all(isinstance(message, Mapping) for message in prompt):
             tokens = self._tokenize(self._render(prompt, label), label, special=False)

@@ -79,6 +79,11 @@ class DecoderProgram(Program):
             raise unsupported(f"what its layers do with their inputs ({type(error).__name__}: {error})") from error
         if not self._layers:
             raise unsupported("a model without attention layers")
+        config = self._model.config.get_text_config()  # type: ignore[union-attr, operator]
+        # Without layer types, the cache of transformers forgets what is past this window, whatever the masks allow.
+        window = None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
+        if window and window < self.spec.context and not any(how.window for how in self._layers):
+            raise unsupported(f"a sliding window that its masks ignore. It can run with context={window}")
 
     def _count_pages(self) -> int:
         page_bytes = sum(2 * how.kv_heads * PAGE * how.width * how.dtype.itemsize for how in self._layers)

@@ -2,23 +2,29 @@
 
 from typing import Any
 
-from ..fusion.attention import unsupported
+from ..fusion.attention import check_widths, unsupported
 
 _UNSTATED_CONTEXT = 4096
 
 
 def check(model: Any) -> None:
     config = model.config.get_text_config()
-    if not getattr(model, "_supports_attention_backend", False):
-        raise unsupported(f"the attention of {type(model).__name__}, which transformers does not let us replace")
     for kind in sorted(set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}):
         raise unsupported(f"layers of the type {kind!r}")
     if getattr(model, "_is_stateful", False):
         raise unsupported("recurrent state")
+    layers = [module for module in model.get_decoder().modules() if hasattr(module, "is_causal")]
+    any_causal = any(layer.is_causal for layer in layers)
+    if not (model._supports_attention_backend or (any_causal and model._can_set_attn_implementation())):
+        raise unsupported(f"the attention of {type(model).__name__}, which transformers does not let us replace")
     if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
         raise unsupported("attention sinks")
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+    causal = getattr(config, "is_causal", True) and (any_causal or not layers)
+    if not causal or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         raise unsupported("bidirectional attention")
+    for layer in layers:
+        if isinstance(width := getattr(layer, "qk_head_dim", getattr(layer, "head_dim", None)), int):
+            check_widths(width, getattr(layer, "v_head_dim", width))
 
 
 def context_length(model: Any) -> int:

@@ -12,12 +12,28 @@ from ..kernels import ops
 from ..protocol.errors import UsageError
 
 _NAME = "orchestrator_paged"
-_HARMLESS = {"dropout", "position_ids", "use_cache", "sliding_window", "cache_position", "position_embeddings"}
+_WIDEST_HEAD = 256
+_HARMLESS = {
+    "dropout",
+    "position_ids",
+    "use_cache",
+    "sliding_window",
+    "cache_position",
+    "position_embeddings",
+    "logits_to_keep",
+}
 """Options that are settled elsewhere. The window is read from the mask, which is what eager attention obeys."""
 
 
 def unsupported(feature: str) -> UsageError:
     return UsageError(f"This model cannot generate here: our paged attention does not implement {feature}.")
+
+
+def check_widths(keys: int, values: int) -> None:
+    if keys > _WIDEST_HEAD:
+        raise unsupported(f"heads wider than {_WIDEST_HEAD}")
+    if values != keys:
+        raise unsupported("values of another width than the keys")
 
 
 @dataclass(frozen=True)
@@ -134,12 +150,9 @@ def _attention(
     for name, option in options.items():
         if name not in _HARMLESS and option is not None and option is not False:
             raise unsupported(f"the option {name!r}")
-    width = query.shape[-1]
-    if value.shape[-1] != width or width > 256:
-        raise unsupported("heads wider than 256, or values of another width than the keys")
-    if not query.dtype == key.dtype == value.dtype or not query.shape[2] == key.shape[2] == len(
-        current_step().positions
-    ):
+    check_widths(width := query.shape[-1], value.shape[-1])
+    same_length = query.shape[2] == key.shape[2] == len(current_step().positions)
+    if not same_length or not query.dtype == key.dtype == value.dtype:
         raise unsupported("keys of another type or length than the queries")
     scale = width**-0.5 if scaling is None else float(scaling)
     how = Attending(query.shape[1], key.shape[1], width, query.dtype, scale, attention_mask.window, float(softcap or 0))

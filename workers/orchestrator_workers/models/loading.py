@@ -104,4 +104,5 @@ def _pretrained(
     if source.random_weights:
         return model, pretrained.random_weights(model, seed, device)
     weights = pretrained.stored_weights(source)
+    pretrained.untie(model, weights)
     return model, lambda name, _: weights[name]

@@ -134,10 +134,16 @@ def _styles(model: nn.Module, given: Mapping[str, str] | None) -> dict[str, str]
         matches = list(filter(re.compile(re.escape(pattern).replace(r"\*", "[^.]+")).fullmatch, names))
         if given and not matches:
             raise UsageError(f"tp_plan names {pattern!r}, but {type(model).__name__} has no such module.")
+        if matches and style not in _STYLES and not given:
+            kind = type(model).__name__
+            raise UsageError(f"The plan of {kind} uses the style {style!r}, which we lack. Pass a tp_plan, or use dp.")
         if matches and style not in _STYLES:
             raise UsageError(f"The plan for {pattern!r} is {style!r}, which is none of {', '.join(sorted(_STYLES))}.")
         styles |= dict.fromkeys(matches, style)
-    return {name: styles[name] for name in names if name in styles and styles[name] not in _REPLICATED}
+    # Gemma 3n's own plan splits these feed-forward blocks, though they threshold on the mean of all their features.
+    whole = {name for name, module in model.named_modules() if not given and getattr(module, "activation_sparsity", 0)}
+    split_up = (name for name in names if name in styles and _parent(name) not in whole)
+    return {name: styles[name] for name in split_up if styles[name] not in _REPLICATED}
 
 
 def _built_in_plan(model: nn.Module) -> dict[str, str]:
@@ -184,7 +190,9 @@ def _spans(
         if tp > heads:
             raise UsageError(f"tp={tp} is impossible: {parent or 'the model'} has only {heads} attention heads.")
         head_width = head_width or max(inner.values()) // heads
-        kv_heads = _size(module, _KV_HEAD_COUNTS) or min(heads, min(inner.values()) // head_width)
+        group = _size(module, ("num_key_value_groups",))
+        narrowest = min(heads, min(inner.values()) // head_width)
+        kv_heads = _size(module, _KV_HEAD_COUNTS) or (heads // group if group else narrowest)
         shares = split_heads(heads, kv_heads if kv_heads and heads % kv_heads == 0 else heads, tp)
         for name, width in (inner | {name: widths[name] for name in outer}).items():
             is_kv = kv_heads < heads and width == kv_heads * head_width
