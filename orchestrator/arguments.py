@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from orchestrator_workers.protocol import tree
 from orchestrator_workers.protocol.errors import UsageError
 from orchestrator_workers.protocol.messages import Axis
@@ -25,11 +27,12 @@ def positional(names: Sequence[str], count: int) -> tuple[str, ...]:
 
 
 def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    named = dict(zip(positional(names, len(args)), args, strict=True))
-    if twice := named.keys() & kwargs.keys():
-        raise TypeError(f"The argument {twice.pop()!r} is given both by position and by name.")
-    named |= kwargs
-    return {name: named[name] for name in sorted(named)}
+    named = dict(zip(names if len(args) <= len(names) else positional(names, len(args)), args, strict=False))
+    named.update(kwargs)
+    if len(named) < len(args) + len(kwargs):
+        twice = next(name for name in positional(names, len(args)) if name in kwargs)
+        raise TypeError(f"The argument {twice!r} is given both by position and by name.")
+    return named if len(named) == 1 else {name: named[name] for name in sorted(named)}
 
 
 def owners(named: Mapping[str, Any]) -> list[str]:
@@ -42,6 +45,10 @@ def exact_shape(named: Mapping[str, Any]) -> Shape:
     names, tensors = owners(named), tree.flatten(named)[1]
     labels = [name if names.count(name) == 1 else f"{name}[{names[:i].count(name)}]" for i, name in enumerate(names)]
     return tuple((f"{label}.{i}", n) for label, t in zip(labels, tensors, strict=True) for i, n in enumerate(t.shape))
+
+
+def _is_float_mask(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def dimensions(
@@ -72,5 +79,6 @@ def dimensions(
                 f"In the example, {dim.name!r} must have one size above 0, but axis {axis} of {holders[index]!r} has "
                 f"{size} and the first has {sizes[dim.name]}. Use dynamic= to say which tensors have that dimension."
             )
-    axes_ = tuple(Axis(index, axis, dim.name, dim.pad) for (index, axis), dim in dims.items())
+    masks = {i: 0 for i, tensor in enumerate(tensors) if "mask" in holders[i].lower() and _is_float_mask(tensor)}
+    axes_ = tuple(Axis(i, axis, d.name, masks.get(i) if d.pad is None else d.pad) for (i, axis), d in dims.items())
     return axes_, buckets_of(dims.values()) if dims else (exact_shape(named),)

@@ -42,7 +42,10 @@ class Captured:
     """Replaced, never changed, so that any thread may read it. It outlives a reset, as a guide to the next capture."""
     held: bool = False
     """The ranks hold these graphs now."""
+    outdated: bool = False
+    """The model has changed since `committed` was found."""
     start_from: dict[Shape, Standing] | None = None
+    has_graphs: bool = False
     stateful: bool = False
     hits: Counter[Shape] = field(default_factory=Counter)
     _warning: str | None = None
@@ -55,7 +58,8 @@ class Captured:
     def commit(self, done: Transaction) -> None:
         before = {shape: standing.plan for shape, (standing, _) in self.committed.items()}
         self.committed = {shape: (standing, done.findings[shape]) for shape, standing in done.standings.items()}
-        self.held, self.start_from = True, None
+        self.held, self.outdated, self.start_from = True, False, None
+        self.has_graphs = any(standing.plan.mode != "eager" for standing in done.standings.values())
         self.stateful |= any(found.stateful for found in done.findings.values())
         lines: dict[str, list[str]] = {}
         for shape, standing in done.standings.items():
@@ -72,7 +76,8 @@ class Captured:
 
     def went_stale(self) -> None:
         """A model that keeps changing would be captured on every call, so later captures wait longer and longer."""
-        if self.held and any(standing.plan.mode != "eager" for standing, _ in self.committed.values()):
+        self.outdated = self.has_graphs
+        if self.held and self.has_graphs:
             self._drops += 1
             self.held, self._eager_calls_left = False, 0 if self._drops <= 8 else 2 ** min(self._drops - 6, 12)
 

@@ -3,7 +3,6 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any
 
@@ -44,7 +43,14 @@ def capture(
     if devices and devices[0].type != "cuda":
         raise UsageError(f"Graphs can be captured on CUDA and on the CPU, but not on {devices[0]}.")
     host = _LocalHost(module_or_function, devices[0] if devices else torch.device("cpu"))
-    return Step(host, names, example, method=method, **{**options, "fuse": frozen and options.get("fuse", True)})
+    return _LocalStep(host, names, example, method=method, **{**options, "fuse": frozen and options.get("fuse", True)})
+
+
+class _LocalStep(Step):
+    _host: "_LocalHost"
+
+    def _refresh(self, program: Captured) -> None:
+        self._host.refresh(program)
 
 
 class _LocalHost:
@@ -55,12 +61,9 @@ class _LocalHost:
         self._steps, self._device = Steps(self._engine, model), device
         self._programs: list[Captured] = []
         self._keys, self._lock = itertools.count(), threading.RLock()
-        self._stream: torch.cuda.Stream | None = None
+        self._stream: torch.Stream | None = None
+        self._gpu = device.index if device.type == "cuda" else None
         weakref.finalize(self, self._engine.release).atexit = False
-
-    def setting(self) -> Hashable:
-        kind = self._device.type
-        return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
 
     def restart(self) -> None:
         """State in this process is never lost."""
@@ -81,12 +84,9 @@ class _LocalHost:
     def _transact(self, program: Captured) -> None:
         self._follow_stream()
         deal = Transaction(program.key, [Rank().name], program.first_standings(), program.policy)
-        # Casts of the weights that autocast has cached would be baked in, and then miss every change to them.
-        caching = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
-        torch.clear_autocast_cache()
+        torch.clear_autocast_cache()  # Casts of the weights that the caller's autocast has cached would be baked in.
         try:
-            with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+            with torch.cuda.device(self._device if self._device.type == "cuda" else -1), self._steps.capturing():
                 while isinstance(deal.state, Phase):
                     vote = self._engine.obey(deal.order)
                     if vote.unhealthy:
@@ -95,8 +95,6 @@ class _LocalHost:
         except BaseException:
             self._engine.roll_back()
             raise
-        finally:
-            torch.set_autocast_cache_enabled(caching)
         if deal.state is End.FAILED:
             raise deal.error()
         program.commit(deal)
@@ -108,17 +106,20 @@ class _LocalHost:
 
     def _follow_stream(self) -> None:
         """Calls share buffers, so a call on another stream must wait for the last one."""
-        if self._device.type == "cuda" and (stream := torch.cuda.current_stream(self._device)) != self._stream:
-            if self._stream:
-                stream.wait_stream(self._stream)
-            self._stream = stream
+        if self._gpu is not None:
+            last, self._stream = self._stream, torch.accelerator.current_stream(self._gpu)
+            if last is not None and last.stream_id != self._stream.stream_id:
+                self._stream.wait_stream(last)
+
+    def refresh(self, program: Captured) -> None:
+        with self._lock:
+            if program.has_graphs and (program.held or program.wants_capture()):
+                self._notice_changes()
+            if program.wants_capture():
+                self._transact(program)
 
     def call(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Outcome:
-        with self._lock, torch.no_grad():
-            self._notice_changes()
-            if program.wants_capture() and bucket is not None:
-                self._transact(program)
-                program.warn(stacklevel=3)
+        with self._lock, torch.set_grad_enabled(False):
             self._follow_stream()
             return self._steps.run(program.key, bucket, given, shared=True)
 

@@ -1,5 +1,6 @@
 """What `Orchestrator.report()` returns."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -35,6 +36,18 @@ class StepReport:
     misses: dict[str, int]
     """Calls that ran eagerly, by reason."""
 
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        header = (self.name, "mode", "segments", "error", "speed-up", "memory", "hits")
+        notes = [f"{spell(tuple(b.shape.items()))} is {b.mode}: {b.reason}" for b in self.buckets if b.reason]
+        notes += dict.fromkeys(f"break: {name}" for bucket in self.buckets for name in bucket.breaks)
+        notes += [f"{count} ran eagerly: {reason}" for reason, count in self.misses.items()]
+        return "\n\n".join(filter(None, [_table(header, map(_bucket_row, self.buckets)), "\n".join(notes)]))
+
+    __repr__ = __str__
+
 
 @dataclass(frozen=True)
 class GenerationReport:
@@ -60,13 +73,10 @@ class Report:
     def __str__(self) -> str:
         rows = [(r.name, r.device, r.graphs, f"{r.capture_s:.1f} s", _size(r.memory_bytes)) for r in self.ranks]
         parts = [_table(("rank", "device", "graphs", "capture time", "memory"), rows)]
-        for step in self.steps:
-            header = (step.name, "mode", "segments", "error", "speed-up", "memory", "hits")
-            parts.append(_table(header, map(_bucket_row, step.buckets)))
-            notes = [f"{spell(tuple(b.shape.items()))} is {b.mode}: {b.reason}" for b in step.buckets if b.reason]
-            notes += dict.fromkeys(f"break: {name}" for bucket in step.buckets for name in bucket.breaks)
-            notes += [f"{count} ran eagerly: {reason}" for reason, count in step.misses.items()]
-            parts += ["\n".join(notes)] if notes else []
+        for name in dict.fromkeys(step.name for step in self.steps):  # The steps of one method share a table.
+            steps = [step for step in self.steps if step.name == name]
+            misses = sum((Counter(step.misses) for step in steps), Counter[str]())
+            parts.append(str(StepReport(name, [bucket for step in steps for bucket in step.buckets], misses)))
         parts += [f"failure: {failure}" for failure in self.failures]
         if done := self.generation:
             parts.append(

@@ -6,11 +6,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from orchestrator_workers.capture.module import Autocast, Example
 from orchestrator_workers.protocol import tree
 from orchestrator_workers.protocol.errors import OrchestratorError, UsageError
 from orchestrator_workers.protocol.messages import ModuleSpec
@@ -23,6 +24,7 @@ from .config import whole_number
 from .fitting import TOO_LARGE, Fit, fit, sizes_of
 from .futures import chain, join
 from .ladder import Policy
+from .report import StepReport
 
 _Part = tuple[Captured, Shape | None, Any]
 _RECURS_AFTER = 3
@@ -36,9 +38,6 @@ class Host(Protocol):
     replicas: int
 
     def capture(self, spec: ModuleSpec, example: Any, policy: Policy) -> Captured: ...
-
-    def setting(self) -> Hashable:
-        """Whatever else, in the calling thread, changes what the method computes."""
 
     def submit(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Future[Outcome]: ...
 
@@ -68,6 +67,17 @@ class _Variant:
         return fits[shapes]
 
 
+def _autocast() -> Autocast:
+    return tuple(
+        [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    )
+
+
+def _form(spec: tree.Spec, tensors: Sequence[Tensor]) -> Hashable:
+    """All but the shapes that a call must share with an example to use its graphs."""
+    return spec, tuple([tensor.dtype for tensor in tensors]), _autocast(), torch.get_default_dtype()
+
+
 class Step:
     """Takes what the method takes and returns what it returns. The caller owns the result. Thread-safe."""
 
@@ -86,6 +96,8 @@ class Step:
         state: Sequence[str] = (),
         split_at: Sequence[str] = (),
         fuse: bool = True,
+        pad: bool = True,
+        head: nn.Module | None = None,
         eager_segments: bool = False,
         memory_budget_bytes: int = 1 << 30,
     ) -> None:
@@ -94,7 +106,8 @@ class Step:
         self._host, self._names, self._policy = host, names, Policy(mode, strict)
         self._replica: int | None = None
         self._budget = whole_number("memory_budget_bytes", memory_budget_bytes, 0)
-        self._lock = threading.Lock()
+        self._pad, self._head = bool(pad), head
+        self._lock, self._counting = threading.Lock(), threading.Lock()
         self._sightings: Counter[Hashable] = Counter()
         self._exact: dict[Hashable, _Variant] = {}
         self.method = method
@@ -112,6 +125,10 @@ class Step:
         """The buckets that the ranks hold now. After a reset there are none until the next call."""
         return [bucket for variant in (self._first, *self._exact.values()) for bucket in variant.program.buckets()]
 
+    def report(self) -> StepReport:
+        """Prints as a table, and has `.to_dict()`."""
+        return StepReport(self.method, self.buckets, dict(self.misses))
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         parts, finish = self._prepare(args, kwargs)
         if len(parts) == 1:
@@ -128,9 +145,9 @@ class Step:
         futures = [self.submit(*args, **kwargs) for args, kwargs in map(arguments.unpack, inputs)]
         return [future.result() for future in futures]
 
-    def on(self, replica: int) -> "Step":
+    def on(self, replica: int) -> Self:
         """The same step, on one replica. A step with state uses replica 0 unless told otherwise."""
-        pinned = object.__new__(Step)
+        pinned = object.__new__(type(self))
         vars(pinned).update(vars(self), _replica=whole_number("replica", replica, 0, self._host.replicas - 1))
         return pinned
 
@@ -138,38 +155,43 @@ class Step:
         """Accept that a replica lost this step's state, and go on from the model's initial state there."""
         self._host.restart()
 
-    def _form(self, spec: tree.Spec, tensors: Sequence[Tensor]) -> Hashable:
-        return spec, tuple([tensor.dtype for tensor in tensors]), self._host.setting()
+    def _refresh(self, program: Captured) -> None:
+        """Bring what is known of the graphs up to date, before a call is fitted to them."""
 
     def _capture(self, spec: ModuleSpec, policy: Policy, named: dict[str, Any], by_position: int) -> _Variant:
         structure, tensors = tree.flatten(named)
         if (kind := tree.opaque_type(structure)) and policy.strict:
             raise UsageError(f"An argument is a {kind}, which a graph could not tell from another.")
         policy = Policy("eager") if kind else policy
-        program = self._host.capture(spec, (named, arguments.positional(self._names, by_position)), policy)
+        example = Example(named, arguments.positional(self._names, by_position), _autocast(), self._pad, self._head)
+        program = self._host.capture(spec, example, policy)
         if kind:
             program.explain(f"an argument is a {kind}, which a graph could not tell from another")
         program.warn(stacklevel=4)
-        return _Variant(self._form(structure, tensors), tuple(tensor.shape for tensor in tensors), program)
+        return _Variant(_form(structure, tensors), tuple(tensor.shape for tensor in tensors), program)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[_Part], Any]:
         """The calls to make, and what turns their outcomes into the result."""
         named = arguments.by_name(self._names, args, kwargs)
         structure, tensors = tree.flatten(named)
-        form, shapes = self._form(structure, tensors), tuple([tensor.shape for tensor in tensors])
+        form, shapes = _form(structure, tensors), tuple([tensor.shape for tensor in tensors])
         variant = (self._exact and self._exact.get((form, shapes))) or self._first
-        found = variant.fit(shapes) if form == variant.form else Fit(miss="other arguments or types than the example's")
-        found = found or Fit(miss="another shape than the example's")
+        if form == variant.form:
+            self._refresh(variant.program)
+            found = variant.fit(shapes) or Fit(miss="another shape than the example's")
+        else:
+            found = Fit(miss="other arguments or types than the example's")
         if (found.miss or found.wasteful) and self._recurs(found, form, shapes, named, len(args)):
             return self._prepare(args, kwargs)
         program = variant.program
         program.note_call()
         program.warn(stacklevel=3)
         if found.pieces and program.committed[found.pieces[0][0]][0].plan.mode == "eager":
-            program.hits[found.pieces[0][0]] += 1
             found = Fit(miss="its bucket is eager")
+        elif found.rows and program.outdated:  # Its rows may no longer be independent.
+            found = Fit(miss="its graph is being captured again")
         if found.miss:
-            parts: list[_Part] = [(program, None, (args, kwargs))]
+            parts: list[_Part] = [(program, None, (args, kwargs, _autocast()))]
         elif found.rows:
             along = {axis.tensor: axis.axis for axis in self._spec.axes if axis.name == found.rows[0]}
             sizes = [rows for _, rows in found.pieces]
@@ -181,10 +203,11 @@ class Step:
         def finish(outcomes: list[Outcome]) -> Any:
             for (_, shape, given), outcome in zip(parts, outcomes, strict=True):
                 outcome.apply_to(given)
-                if miss := found.miss or outcome.miss:
-                    self.misses[miss] += 1
-                else:
-                    program.hits[shape] += 1
+                with self._counting:
+                    if miss := found.miss or outcome.miss:
+                        self.misses[miss] += 1
+                    else:
+                        program.hits[shape] += 1
             if not found.rows:
                 return outcomes[0].result
             specs, columns = zip(*(tree.flatten(outcome.result) for outcome in outcomes), strict=True)
@@ -195,8 +218,9 @@ class Step:
 
     def _recurs(self, found: Fit, form: Any, shapes: Any, named: dict[str, Any], by_position: int) -> bool:
         """Count a call that no bucket serves well. Returns whether it has just been given a graph of its own."""
-        graphs = any(standing.plan.mode != "eager" for standing, _ in self._first.program.committed.values())
-        if not graphs or found.miss == TOO_LARGE or tree.opaque_type(form[0]) or any(0 in shape for shape in shapes):
+        if not self._first.program.has_graphs or found.miss == TOO_LARGE:
+            return False
+        if tree.opaque_type(form[0]) or any(0 in shape for shape in shapes):
             return False
         with self._lock:
             if len(self._sightings) > _MOST_REMEMBERED:

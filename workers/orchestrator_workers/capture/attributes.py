@@ -1,13 +1,16 @@
 """A snapshot of the Python side of a model: what a graph bakes in, and what a capture must leave as it found it."""
 
+import ctypes
+import functools
+import gc
 import sys
 import types
 from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -15,6 +18,16 @@ from torch import Tensor, nn
 
 _PLAIN = (bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, types.NoneType)
 _UNSET: Any = object()
+_OURS = ("orchestrator", "orchestrator_workers")
+_REGISTRIES = ("_modules", "_parameters", "_buffers")
+_BOOKKEEPING = {name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))} - {
+    *_REGISTRIES,
+    "_forward_hooks",
+    "_forward_pre_hooks",
+}
+"""What every module holds for backward passes and state dicts."""
+_LARGEST_SETTING = 256
+"""Outside the model, a container with more items than this is taken for data, and is not watched."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +40,7 @@ class Change:
     """Set when it is reached through a variable that this function closes over, or a global that it names."""
 
 
-@dataclass(frozen=True)
-class _Place:
+class _Place(NamedTuple):
     path: str
     owner: str
     function: Any = None
@@ -43,75 +55,117 @@ class _Place:
 class Attributes:
     """Looks through modules, containers and the user's own objects. It keeps all that it saw alive."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, outside: "Attributes | None" = None) -> None:
         self.modules: dict[str, nn.Module] = {}
         self._dicts: list[tuple[_Place, dict[Any, Any], dict[Any, Any]]] = []
         self._collections: list[tuple[_Place, Any, list[Any]]] = []
         self._variables: list[tuple[_Place, Any, Any]] = []
         self._arrays: list[tuple[_Place, numpy.ndarray, bytes]] = []
         self._tensors: list[tuple[_Place, Tensor, Tensor]] = []
-        self._seen: set[int] = set()
+        self.tensors: list[Tensor] = []
+        self._code: dict[int, Any] = {}
+        self._of_modules: set[int] = set()
+        self._outside = outside is not None
+        self._seen: set[int] = outside._seen - outside._code.keys() if outside else set()
         pending = deque([(root, _Place("", ""))])
         while pending:
             pending.extend(self._visit(*pending.popleft()))
-        self.tensors = [tensor for _, tensor, _ in self._tensors]
-        self._strided = [tensor for tensor in self.tensors if tensor.layout == torch.strided]
-        self._containers = [entry[1] for entry in self._dicts] + [entry[1] for entry in self._collections]
-        self._filled = [live.values() for _, live, _ in self._dicts if live] + [c for _, c, _ in self._collections]
-        self._values = list(chain.from_iterable(self._filled))
-        self._outline = self._outline_now()
+        self._live, self._original = ([entry[side] for entry in self._tensors] for side in (1, 2))
+        self._addresses = list(map(Tensor.data_ptr, self._live))
+        self._contents = _Contents([entry[1] for entry in (*self._dicts, *self._collections)], self._of_modules)
+
+    def surroundings(self) -> "Attributes":
+        """What the user's code in this model reaches outside it: globals, closures and class attributes."""
+        return Attributes(tuple(self._code.values()), outside=self)
 
     def _visit(self, value: Any, place: _Place) -> list[tuple[Any, _Place]]:
-        if isinstance(value, _PLAIN) or id(value) in self._seen:
+        if id(value) in self._seen:
+            return []
+        if isinstance(value, (dict, list, set, deque, tuple, numpy.ndarray)) and self._outside and place.path:
+            size = value.size if isinstance(value, numpy.ndarray) else len(value)
+            if size > _LARGEST_SETTING:
+                return []
+        if isinstance(value, _PLAIN):
             return []
         self._seen.add(id(value))
         if isinstance(value, Tensor):
-            self._tensors.append((place, value, value.data))
+            self.tensors.append(value)
+            if has_address(value):
+                self._tensors.append((place, value, value.data))
         elif isinstance(value, numpy.ndarray):
             self._arrays.append((place, value, value.tobytes()))
         elif isinstance(value, dict):
             self._dicts.append((place, value, dict(value)))
-            registries = ("_modules", "_parameters", "_buffers")
-            return [(item, place if key in registries else place.at(key)) for key, item in value.items()]
+            inner = ((k, v) for k, v in value.items() if k not in _BOOKKEEPING and not isinstance(v, _PLAIN))
+            return [(item, place if key in _REGISTRIES else place.at(key)) for key, item in inner]
         elif isinstance(value, (list, set, deque, tuple)):
             if not isinstance(value, tuple):
                 self._collections.append((place, value, list(value)))
-            return [(item, place.at(index)) for index, item in enumerate(value)]
+            return [(item, place.at(index)) for index, item in enumerate(value) if not isinstance(item, _PLAIN)]
         elif isinstance(value, nn.Module):
             self.modules[place.path] = value
-            return [(vars(value), _Place(place.path, place.path))]
+            self._of_modules.update(id(vars(value).get(name)) for name in _REGISTRIES)
+            self._of_modules.add(id(vars(value)))
+            return [(vars(value), _Place(place.path, place.path)), (type(value), place)]
         elif isinstance(value, types.MethodType):
-            return [(value.__self__, place)]
+            return [(value.__self__, place), (value.__func__, place.at("__func__"))]
         elif isinstance(value, partial):
             return [(value.func, place), (value.args, place), (value.keywords, place)]
-        elif isinstance(value, types.FunctionType):
-            return self._visit_variables(value) if not place.path else []
-        elif _is_users(value):
-            return [(vars(value), place)]
+        elif isinstance(value, (property, staticmethod, classmethod)):
+            return [(value.fget if isinstance(value, property) else value.__func__, place)]
+        elif isinstance(value, (types.FunctionType, type)):
+            return self._visit_code(value, place)
+        elif _is_looked_into(type(value), self._outside):
+            slots = [name for kind in type(value).__mro__ for name, slot in vars(kind).items() if _is_slot(slot)]
+            found = self._watch({place.at(name): _Attribute(value, name) for name in slots})
+            return [*found, (getattr(value, "__dict__", None), place), (type(value), place)]
         return []
 
-    def _visit_variables(self, function: types.FunctionType) -> list[tuple[Any, _Place]]:
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        names = [name for name in function.__code__.co_names if name in function.__globals__]
-        holders = {name: _Global(function.__globals__, name) for name in names} | cells
-        found = [(_Place(name, "", function), holder, _read(holder)) for name, holder in holders.items()]
+    def _visit_code(self, code: Any, place: _Place) -> list[tuple[Any, _Place]]:
+        is_function = isinstance(code, types.FunctionType)
+        if not self._outside and (place.path or not is_function):
+            self._code[id(code)] = code
+            return []
+        if not is_function:
+            kinds = [kind for kind in code.__mro__ if _is_users(kind.__module__)]
+            names = [(kind, name) for kind in kinds for name in vars(kind) if name[:2] != "__" or name == "__call__"]
+            return self._watch({_Place(f"{kind.__name__}.{n}", ""): _Global(vars(kind), n) for kind, n in names})
+        home = code.__globals__.get("__name__") or ""
+        if self._outside and not _is_users(home):  # A break reads its variables afresh on every replay.
+            return [] if home.partition(".")[0] in _OURS else [(getattr(code, "__wrapped__", None), place)]
+        names = list(_names_in(code.__code__))
+        holders: dict[str, Any] = {name: _Global(code.__globals__, name) for name in names if name in code.__globals__}
+        for name, module in [(name, holder.cell_contents) for name, holder in holders.items()]:
+            if isinstance(module, types.ModuleType) and _is_users(module.__name__):
+                holders |= {f"{name}.{n}": _Global(vars(module), n) for n in names if n in vars(module)}
+        holders |= dict(zip(code.__code__.co_freevars, code.__closure__ or (), strict=True))
+        return self._watch({_Place(name, "", code): holder for name, holder in holders.items()})
+
+    def _watch(self, holders: dict[_Place, Any]) -> list[tuple[Any, _Place]]:
+        found = [(place, holder, _read(holder)) for place, holder in holders.items()]
         self._variables += found
         return [(value, place) for place, _, value in found]
 
-    def _outline_now(self) -> tuple[list[int], list[int]]:
-        return list(map(len, self._containers)), list(map(Tensor.data_ptr, self._strided))
-
     def changes(self) -> list[Change]:
-        """What differs now. The values inside tensors do not count: a graph reads those afresh."""
-        found = [p.change(_read(holder)) for p, holder, before in self._variables if not _equal(_read(holder), before)]
+        """What differs now. The values inside tensors do not count: a graph reads those afresh.
+
+        This runs before every call in the user's process, so finding nothing takes no Python for each module.
+        """
+        found = [
+            place.change(now)
+            for place, holder, before in self._variables
+            if (now := _read(holder)) is not before and not _equal(now, before)
+        ]
         found += [place.change() for place, array, before in self._arrays if array.tobytes() != before]
-        if self._outline_now() == self._outline and all(map(is_, chain.from_iterable(self._filled), self._values)):
-            return found
-        for place, live, before in self._dicts:
-            changed = [key for key in live | before if not _equal(live.get(key, _UNSET), before.get(key, _UNSET))]
-            found += [place.at(key).change(live.get(key)) for key in changed]
-        found += [p.change(live) for p, live, before in self._collections if not _equal(tuple(live), tuple(before))]
-        found += [place.change(live) for place, live, before in self._tensors if _moved(live, before)]
+        if not self._contents.are_the_same():
+            for place, live, before in self._dicts:
+                changed = [key for key in live | before if not _equal(live.get(key, _UNSET), before.get(key, _UNSET))]
+                found += [place.at(key).change(live.get(key)) for key in changed]
+            found += [p.change(live) for p, live, old in self._collections if not _equal(tuple(live), tuple(old))]
+        addresses = list(map(Tensor.data_ptr, self._live))
+        if addresses != self._addresses or not all(map(Tensor.is_set_to, self._live, self._original)):
+            for (place, tensor, original), now, then in zip(self._tensors, addresses, self._addresses, strict=True):
+                found += [place.change(tensor)] if now != then or not tensor.is_set_to(original) else []
         return found
 
     def restore(self) -> None:
@@ -122,23 +176,56 @@ class Attributes:
                 live.clear()
                 live.update(before)
         for _, collection, items in self._collections:
-            collection.clear()
-            (collection.update if isinstance(collection, set) else collection.extend)(items)
+            if not _equal(tuple(collection), tuple(items)):
+                collection.clear()
+                (collection.update if isinstance(collection, set) else collection.extend)(items)
         for _, holder, value in self._variables:
-            if value is not _UNSET:
+            if value is not _UNSET and _read(holder) is not value:
                 holder.cell_contents = value
         for _, array, data in self._arrays:
             if array.tobytes() != data:
                 array[...] = numpy.frombuffer(data, array.dtype).reshape(array.shape)
         for _, tensor, original in self._tensors:
-            if _moved(tensor, original):
+            if tensor.device != original.device or not tensor.is_set_to(original):
                 tensor.data = original
+        self._addresses = list(map(Tensor.data_ptr, self._live))  # A storage that has grown stays where it is now.
+
+
+class _Contents:
+    """Tells whether many containers still hold the very same objects."""
+
+    def __init__(self, containers: Sequence[Any], of_modules: set[int]) -> None:
+        self._empty = [container for container in containers if not container]
+        self._listed: list[Any] = []
+        self._iterated: list[Any] = []
+        for container in filter(None, containers):
+            items = container.values() if isinstance(container, dict) else container
+            # The collector lists a container's items much faster than iterating does, but it does not promise to.
+            if id(container) in of_modules and set(map(id, items)) <= set(map(id, gc.get_referents(container))):
+                self._listed.append(container)
+            else:
+                self._iterated += [items, (_UNSET,), container if items is not container else ()]
+        self._items = self._items_now()
+        self._identities = _identities(self._items)
+
+    def _items_now(self) -> tuple[Any, ...]:
+        items = gc.get_referents(*self._listed)
+        items.extend(chain.from_iterable(self._iterated))
+        return tuple(items)
+
+    def are_the_same(self) -> bool:
+        return not any(self._empty) and _identities(self._items_now()) == self._identities
+
+
+def _identities(items: tuple[Any, ...]) -> bytes:
+    """The tuple's own array of pointers. Comparing the items would call `==`, which for tensors means arithmetic."""
+    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
 
 
 class _Global:
-    """A global variable, with the interface of a closure's cell."""
+    """A name in a namespace, with the interface of a closure's cell."""
 
-    def __init__(self, namespace: dict[str, Any], name: str) -> None:
+    def __init__(self, namespace: Any, name: str) -> None:
         self._namespace, self._name = namespace, name
 
     @property
@@ -150,6 +237,18 @@ class _Global:
         self._namespace[self._name] = value
 
 
+class _Attribute(_Global):
+    """The same for an object's slot."""
+
+    @property
+    def cell_contents(self) -> Any:
+        return getattr(self._namespace, self._name, _UNSET)
+
+    @cell_contents.setter
+    def cell_contents(self, value: Any) -> None:
+        object.__setattr__(self._namespace, self._name, value)
+
+
 def _read(holder: Any) -> Any:
     try:
         return holder.cell_contents
@@ -157,12 +256,36 @@ def _read(holder: Any) -> Any:
         return _UNSET
 
 
-def _is_users(value: Any) -> bool:
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _is_slot(value: Any) -> bool:
+    return isinstance(value, types.MemberDescriptorType) and "__slots__" in vars(value.__objclass__)
+
+
+def has_address(tensor: Tensor) -> bool:
+    wrapped = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    unusual = wrapped or nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_nested
+    return not unusual and tensor.layout == torch.strided
+
+
+@functools.cache
+def _is_users(module: str) -> bool:
+    """Whether a Python module is the user's own, and not an installed library."""
+    library, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None) or ""
+    return module == "__main__" or not (library in sys.stdlib_module_names or library in _OURS or "-packages" in file)
+
+
+def _is_looked_into(kind: type, outside: bool) -> bool:
     """Loggers, locks, process groups and the like lead to the rest of the process, which is not the model."""
-    library = type(value).__module__.partition(".")[0]
-    foreign = library in sys.stdlib_module_names or library in ("torch", "orchestrator", "orchestrator_workers")
-    namespace = type(value).__name__ in ("SimpleNamespace", "Namespace")
-    return hasattr(value, "__dict__") and not isinstance(value, type) and (namespace or not foreign)
+    if kind.__name__ in ("SimpleNamespace", "Namespace") or _is_users(kind.__module__):
+        return True
+    library = kind.__module__.partition(".")[0]
+    return not (outside or library in sys.stdlib_module_names or library in ("torch", *_OURS))
 
 
 def _equal(one: Any, other: Any) -> bool:
@@ -171,7 +294,3 @@ def _equal(one: Any, other: Any) -> bool:
     if type(one) is tuple:
         return len(one) == len(other) and all(map(_equal, one, other))
     return isinstance(one, _PLAIN) and bool(one == other)
-
-
-def _moved(tensor: Tensor, before: Tensor) -> bool:
-    return tensor.layout == torch.strided and (tensor.data_ptr(), tensor.shape) != (before.data_ptr(), before.shape)

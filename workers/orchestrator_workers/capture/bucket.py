@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..protocol import tree
@@ -13,6 +14,8 @@ from .breaks import Interruption, handled_by, trim
 from .graph import BreakableGraph
 from .program import Program
 from .runner import call_planned
+
+_MOST_CUTS = 1024
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,18 @@ class Padding:
         return [list(islice(rest, count)) for count in self.counts]
 
 
+class _Cut(NamedTuple):
+    """A bucket's buffers as a call of one size sees them."""
+
+    fits: bool
+    inputs: list[Tensor]
+    margins: list[tuple[Tensor, float | None]]
+    """The padding of the inputs, and the value that the user wants in it."""
+    results: list[Tensor]
+    breaks: list[Any]
+    """For each break, the shapes of its arguments and of its results."""
+
+
 @dataclass
 class Bucket:
     program: Program
@@ -64,42 +79,58 @@ class Bucket:
     volatile: set[str] = field(default_factory=set)
     padding: Padding = field(default_factory=Padding)
     keep_alive: Any = None
+    _cuts: dict[tuple[torch.Size, ...], _Cut] = field(default_factory=dict)
 
-    def real_sizes(self, tensors: Sequence[Tensor]) -> dict[str, int]:
-        return dict(self.shape) | {axis.name: tensors[axis.tensor].shape[axis.axis] for axis in self.program.axes}
+    def pad_by(self, padding: Padding) -> None:
+        self.padding, self._cuts = padding, {}
 
-    def fits(self, tensors: Sequence[Tensor]) -> bool:
-        real = self.real_sizes(tensors)
-        return all(self.padding.least.get(name, size) <= real[name] <= size for name, size in self.shape)
+    def cut_for(self, tensors: Sequence[Tensor]) -> _Cut:
+        shapes = tuple([tensor.shape for tensor in tensors])
+        if (cut := self._cuts.get(shapes)) is None:
+            if len(self._cuts) >= _MOST_CUTS:
+                self._cuts.clear()
+            cut = self._cuts[shapes] = self._make_cut(shapes)
+        return cut
 
-    def call(self, tensors: Sequence[Tensor], poison: float = 0) -> list[Tensor]:
+    def _make_cut(self, shapes: Sequence[torch.Size]) -> _Cut:
+        real = dict(self.shape) | {axis.name: shapes[axis.tensor][axis.axis] for axis in self.program.axes}
+        fits = all(self.padding.least.get(name, size) <= real[name] <= size for name, size in self.shape)
+        margins = [
+            (self.inputs[axis.tensor].narrow(axis.axis, real[axis.name], short), axis.pad)
+            for axis in self.program.axes
+            if fits and (short := dict(self.shape)[axis.name] - real[axis.name])
+        ]
+        if not margins:
+            return _Cut(fits, self.inputs, [], self.results, [])
+        # An explicit value goes last, so that it also fills the corner which it shares with another axis.
+        margins.sort(key=lambda margin: margin[1] is not None)
+        results, *breaks = self.padding.real_shapes(real)
+        inputs, results_ = list(map(trim, self.inputs, shapes)), list(map(trim, self.results, results))
+        return _Cut(fits, inputs, margins, results_, list(zip(breaks[::2], breaks[1::2], strict=True)))
+
+    def fill(self, tensors: Sequence[Tensor], poison: float = 0, cut: _Cut | None = None) -> _Cut:
+        cut, ahead = cut or self.cut_for(tensors), self.program.pins_inputs
+        for margin, pad in cut.margins:
+            margin.fill_(pad if pad is not None else poison if margin.is_floating_point() else 0)
+        for buffer, tensor in zip(cut.inputs, tensors, strict=True):
+            buffer.copy_(tensor, ahead)
+        return cut
+
+    def call(self, tensors: Sequence[Tensor], poison: float = 0, cut: _Cut | None = None) -> list[Tensor]:
         """Replay on `tensors`. The results are views of the graph's own memory, good until the next replay."""
-        padded, ahead = False, self.program.pins_inputs
-        for index, (buffer, tensor) in enumerate(zip(self.inputs, tensors, strict=True)):
-            if buffer.shape != tensor.shape:
-                padded = True
-                self._pad(index, tensor.shape, poison)
-                buffer = trim(buffer, tensor.shape)
-            buffer.copy_(tensor, non_blocking=ahead)
-        results, *breaks = self.padding.real_shapes(self.real_sizes(tensors)) if padded else [[]]
-        outputs = self._replay(list(zip(breaks[::2], breaks[1::2], strict=True)))
-        for index in self.written_inputs:
-            tensors[index].copy_(trim(self.inputs[index], tensors[index].shape))
-        return list(map(trim, outputs, results)) if padded else outputs
-
-    def _pad(self, index: int, shape: Sequence[int], poison: float) -> None:
-        buffer = self.inputs[index]
-        for axis in self.program.axes:
-            size = shape[axis.axis] if axis.tensor == index else None
-            if size is not None and size < buffer.shape[axis.axis]:
-                value = axis.pad if axis.pad is not None else poison if buffer.is_floating_point() else 0
-                buffer.narrow(axis.axis, size, buffer.shape[axis.axis] - size).fill_(value)
-
-    def _replay(self, real: list[Any]) -> list[Tensor]:
         assert self.graph is not None
-        if not self.program.eager_segments:
-            self.graph.replay(real)
-            return self.results
+        cut = self.fill(tensors, poison, cut)
+        results = cut.results
+        if self.program.eager_segments:
+            results = list(map(trim, self._run_segments_eagerly(cut.breaks), (result.shape for result in results)))
+        else:
+            self.graph.replay(cut.breaks)
+        for index in self.written_inputs:
+            tensors[index].copy_(cut.inputs[index])
+        return results
+
+    def _run_segments_eagerly(self, real: list[Any]) -> list[Tensor]:
+        assert self.graph is not None
         breaks, sizes = iter(self.graph.breaks), iter(real)
 
         def interrupt(call: Interruption) -> Any:
@@ -111,6 +142,6 @@ class Bucket:
     def release(self) -> None:
         """The graph goes last: tensors in its pool must be gone before the pool can be."""
         graph, self.graph = self.graph, None
-        self.inputs, self.results, self.keep_alive = [], [], None
+        self.inputs, self.results, self.keep_alive, self._cuts = [], [], None, {}
         if graph:
             graph.reset()

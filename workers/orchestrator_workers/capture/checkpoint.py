@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .attributes import Attributes
+from .attributes import Attributes, has_address
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
@@ -39,7 +39,7 @@ class Checkpoint:
         for storage in written:
             self.keep(storage)
         for tensor in self.attributes.tensors:
-            if tensor.layout == torch.strided and not isinstance(tensor, nn.Parameter):
+            if not isinstance(tensor, nn.Parameter) and has_address(tensor):
                 self.keep(tensor.untyped_storage())
 
     def keep(self, storage: UntypedStorage) -> None:

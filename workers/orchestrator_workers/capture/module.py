@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +15,27 @@ from ..protocol.messages import ModuleSpec
 from ..protocol.votes import Shape
 from .attributes import Attributes
 from .program import Program
+from .stock import stand_in
+
+Autocast = tuple[tuple[str, torch.dtype], ...]
+"""The type that the caller's autocast asks for, on each kind of device where it is on."""
+
+
+class Example(NamedTuple):
+    named: Mapping[str, Any]
+    positional: Sequence[str]
+    """The arguments that were given by position."""
+    autocast: Autocast = ()
+    pad: bool = True
+    head: nn.Module | None = None
+    """Is called in place of the method, and is given it as its first argument."""
 
 
 def callable_of(model: Any, method: str) -> Callable[..., Any]:
     """`forward` is reached by calling the module, so that its hooks run."""
     if method == "forward" and callable(model):
         return model
-    if not callable(function := getattr(model, method, None)):
+    if not callable(function := _follow(model, method)):
         raise UsageError(f"{type(model).__name__} has no method {method!r}.")
     return function
 
@@ -34,14 +50,13 @@ def positional_names(model: Any, method: str) -> tuple[str, ...]:
 
 
 class ModuleProgram(Program):
-    def __init__(
-        self, model: Any, spec: ModuleSpec, device: torch.device, named: Mapping[str, Any], positional: Sequence[str]
-    ) -> None:
-        """`named` holds the example's arguments, and `positional` names those that were given by position."""
-        super().__init__(spec.buckets, {}, model, axes=spec.axes, eager_segments=spec.eager_segments)
-        self._method, self._positional, self._state_names = spec.method, positional, spec.state
+    def __init__(self, model: Any, spec: ModuleSpec, device: torch.device, example: Example) -> None:
+        super().__init__(spec.buckets, {}, model, axes=spec.axes * example.pad, eager_segments=spec.eager_segments)
+        self._method, self._state_names, self._axes, self._device = spec.method, spec.state, spec.axes, device
+        self._positional, self._autocast = example.positional, example.autocast
+        self._head = None if example.head is None else example.head.to(device)
         self.follow_model()
-        self._spec, tensors = tree.flatten(named)
+        self._spec, tensors = tree.flatten(example.named)
         self._example = [tensor.detach().to(device, copy=True) for tensor in tensors]
         self._tables: dict[int, int] = {}
         self.check: Callable[[Callable[[], Any], Callable[[], None]], None] | None = None
@@ -50,18 +65,32 @@ class ModuleProgram(Program):
 
     def follow_model(self) -> None:
         """Find the modules and the declared state, which may have been rebound since the last capture."""
-        self.modules = Attributes(self.root).modules
+        found = Attributes(self.root)
+        self.modules = found.modules
+        self.stand_ins = {module: forward for module in found.modules.values() if (forward := stand_in(module))}
         self.state = [_find_tensor(self.root, name) for name in self._state_names]
         self.written, self.hazard = set(), None
+        self._inference = any(not nn.parameter.is_lazy(t) and t.is_inference() for t in found.tensors)
 
-    @property
-    def function(self) -> Callable[..., Any]:
-        return callable_of(self.root, self._method)
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], autocast: Autocast) -> Any:
+        function = callable_of(self.root, self._method)
+        function = function if self._head is None else partial(self._head, function)
+        with ExitStack() as modes:
+            if self._inference:  # Tensors that were made in that mode can be written in no other.
+                modes.enter_context(torch.inference_mode())
+            if dtype := dict(autocast).get(self._device.type):
+                # Cached casts of the weights would be baked in, and then miss every change to them.
+                modes.enter_context(torch.autocast(self._device.type, dtype, cache_enabled=False))
+            return function(*args, **kwargs)
+
+    def given(self, shape: Shape) -> list[Tensor] | None:
+        resized = any(self._example[axis.tensor].shape[axis.axis] != dict(shape)[axis.name] for axis in self._axes)
+        return [value.clone() for value in self._example] if resized else None
 
     def example(self, shape: Shape) -> list[Tensor]:
         """The example, repeated or cut to the bucket's size."""
         values, sizes = list(self._example), dict(shape)
-        for axis in self.axes:
+        for axis in self._axes:
             value = values[axis.tensor]
             if value.shape[axis.axis] != sizes[axis.name]:
                 places = torch.arange(sizes[axis.name], device=value.device) % value.shape[axis.axis]
@@ -78,7 +107,7 @@ class ModuleProgram(Program):
             elif not value.any() and self._tables.get(index, 0) > 1:  # All zero, it could not be told from padding.
                 value.copy_(torch.randint(self._tables[index], value.shape, generator=chance))
             elif permute and value.ndim and not (value.ndim == 1 and (value[1:] >= value[:-1]).all()):
-                axes = [axis.axis for axis in self.axes if axis.tensor == index] or [0]
+                axes = [axis.axis for axis in self._axes if axis.tensor == index] or [0]
                 value.copy_(value.roll([1] * len(axes), axes))
         return values
 
@@ -89,7 +118,7 @@ class ModuleProgram(Program):
         named = tree.unflatten(self._spec, inputs)
         before = [(id(tensor), tensor.shape) for tensor in inputs]
         keywords = {name: value for name, value in named.items() if name not in self._positional}
-        result = self.function(*(named[name] for name in self._positional), **keywords)
+        result = self.call([named[name] for name in self._positional], keywords, self._autocast)
         spec, tensors = tree.flatten(named)
         if spec != self._spec or before != [(id(tensor), tensor.shape) for tensor in tensors]:
             self.hazard = "it changes an argument other than by writing to a tensor"
@@ -100,10 +129,19 @@ class ModuleProgram(Program):
             self.check(lambda: self.run(shape, self.probe(shape, permute=False)), restore)
 
 
-def _find_tensor(model: Any, path: str) -> Tensor:
+def _follow(model: Any, path: str) -> Any:
     found = model
     for part in path.split("."):
-        found = found[int(part)] if part.isdigit() and hasattr(found, "__getitem__") else getattr(found, part, None)
-    if not isinstance(found, Tensor):
+        if isinstance(found, Mapping):
+            found = found.get(part)
+        elif isinstance(found, Sequence):
+            found = found[int(part)] if part.isdigit() and int(part) < len(found) else None
+        else:
+            found = getattr(found, part, None)
+    return found
+
+
+def _find_tensor(model: Any, path: str) -> Tensor:
+    if not isinstance(found := _follow(model, path), Tensor):
         raise UsageError(f"state names {path!r}, but that is no tensor of the model.")
     return found

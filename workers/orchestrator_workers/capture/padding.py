@@ -1,17 +1,23 @@
 """Tests whether a bucket may serve smaller calls, and learns the sizes to cut its results back to."""
 
 import bisect
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..protocol import tree
+from .bounds import CheckedIndices
 from .breaks import Interruption, handled_by
 from .bucket import Bucket, Padding, SizeRule
 from .runner import Observation, Runner
+from .verification import distance
 
+_EVERY_SIZE_S = 0.02
+_MOST_SIZES = 64
 _Shapes = list[list[tuple[int, ...]]]
 
 
@@ -23,6 +29,10 @@ class PaddingStudy:
         self._axes, self._top = runner.program.axes, dict(bucket.shape)
         self._values = runner.program.probe(bucket.shape, permute=False)
         self._known: dict[tuple[int, ...], _Shapes | None] = {}
+        self._fastest_s = math.inf
+        # Cutting a call short can leave its indices pointing past the end, which a GPU would not survive.
+        indexed = any(not value.is_floating_point() for value in self._values)
+        self._careful = CheckedIndices if indexed and runner.device.type == "cuda" else nullcontext
 
     def paddable(self) -> frozenset[str]:
         """The dimensions that pad safely, alone and together. The bucket is left with their rules."""
@@ -30,7 +40,7 @@ class PaddingStudy:
         if top is None:
             return frozenset()
         shapes = [shape for part in top for shape in part]
-        self._bucket.padding = accepted = Padding(shapes, list(map(len, top)))
+        accepted = Padding(shapes, list(map(len, top)))
         for name, size in self._top.items():
             below = [dict(other)[name] for other in self._runner.program.buckets if dict(other)[name] < size]
             sizes = range(max(below, default=0) + 1, size)
@@ -41,11 +51,16 @@ class PaddingStudy:
             if rules is None or not self._group.everyone(not rules.keys() & accepted.rules.keys()):
                 continue
             least = accepted.least | {name: sizes[0] if sizes else size}
-            self._bucket.padding = Padding(shapes, accepted.counts, accepted.rules | rules, least)
+            self._bucket.pad_by(Padding(shapes, accepted.counts, accepted.rules | rules, least))
             samples = [{name: n} for n in _spread(sizes)] + ([least] if sizes and len(least) > 1 else [])
-            if (not sizes or self._could_show(name)) and all(map(self._survives, samples)):
+            if sizes and not (self._could_show(name) and all(map(self._survives, samples))):
+                continue
+            # Python may branch on any one size. Where runs cost little, none is left to chance.
+            rest = [{name: n} for n in sizes if {name: n} not in samples]
+            cheap = self._group.everyone(len(rest) * self._fastest_s < _EVERY_SIZE_S and len(rest) <= _MOST_SIZES)
+            if not cheap or all(self._survives(real, poisoned=False) for real in rest):
                 accepted = self._bucket.padding
-        self._bucket.padding = accepted
+        self._bucket.pad_by(accepted)
         return frozenset(accepted.least)
 
     def independent_rows(self) -> tuple[str, tuple[int, ...]] | None:
@@ -66,10 +81,13 @@ class PaddingStudy:
         joined = [
             torch.cat(pair, along[i]) if i in along else pair[0] for i, pair in enumerate(zip(*halves, strict=True))
         ]
-        expected = self._group.attempt(lambda: self._runner.eager(joined))
+        with self._careful():
+            expected = self._group.attempt(lambda: self._runner.eager(joined))
         if expected is None or not self._could_show(name):
             return None
-        parts = [self._replayed(half, 0) for half in halves]
+        parts = self._group.attempt(lambda: [self._replayed(half, 0) for half in halves])
+        if parts is None:
+            return None
         axes = [
             [axis for axis in range(part.ndim) if (part.shape[axis], whole.shape[axis]) == (size, 2 * size)]
             for part, whole in zip(parts[0].results, expected.results, strict=False)
@@ -104,10 +122,11 @@ class PaddingStudy:
             return result
 
         def run() -> Observation:
-            with handled_by(interrupt):
+            with handled_by(interrupt), self._careful():
                 return self._runner.eager(self._cut(real))
 
         seen = self._group.attempt(run)
+        self._fastest_s = min(self._fastest_s, seen.seconds if seen else math.inf)
         self._known[self._key(real)] = [_shapes_in(seen.results), *breaks] if seen else None
         return seen
 
@@ -147,7 +166,7 @@ class PaddingStudy:
             rules[key] = SizeRule(name, first, period, full[key] - axes_at(first - 1).get(key, 0))
         return rules
 
-    def _survives(self, real: Mapping[str, int]) -> bool:
+    def _survives(self, real: Mapping[str, int], poisoned: bool = True) -> bool:
         """Whether the real rows come out as in eager, whatever the padding of floats holds."""
         expected, values = self._eager(real), self._cut(real)
         predicted = [list(map(tuple, part)) for part in self._bucket.padding.real_shapes({**self._top, **real})]
@@ -156,11 +175,23 @@ class PaddingStudy:
         floats = [self._values[a.tensor] for a in self._axes if a.name in real and a.pad is None]
         # Large, but not so large that the model's own arithmetic overflows.
         large = min((torch.finfo(v.dtype).max ** 0.5 / 4 for v in floats if v.is_floating_point()), default=0)
-        for poison in {min(large, 1e4), -min(large, 1e4), 0}:
-            seen = self._group.attempt(lambda poison=poison: self._replayed(values, poison))  # type: ignore[misc]
-            if seen is None or not self._runner.compare(seen, expected, values)[0]:
-                return False
-        return True
+        if poisoned and self._careful is CheckedIndices and not self._takes_padded(values):
+            return False
+        poisons = [0, min(large, 1e4), -min(large, 1e4)] if large and poisoned else [0]
+        runs = self._group.attempt(lambda: [self._replayed(values, poison) for poison in poisons])
+        if runs is None or not all(self._runner.compare(run, expected, values)[0] for run in runs):
+            return False
+        # The same kernels on the same real values give the same bits. That shows a leak too small for any tolerance,
+        # unless the step does not even repeat itself.
+        if self._group.everyone(all(distance(run.tensors, runs[0].tensors) == 0 for run in runs[1:])):
+            return True
+        return not self._group.everyone(distance(self._replayed(values, 0).tensors, runs[0].tensors) == 0)
+
+    def _takes_padded(self, values: Sequence[Tensor]) -> bool:
+        """A length of zero, less one, is a bad index. Eager can be asked about that safely, and a replay cannot."""
+        self._bucket.fill(values)
+        with self._careful():
+            return self._group.attempt(lambda: self._runner.eager(self._bucket.inputs)) is not None
 
     def _replayed(self, values: Sequence[Tensor], poison: float) -> Observation:
         bucket = self._bucket

@@ -27,6 +27,8 @@ class Program(ABC):
     """Where the engine may pad a call. A client that pads for itself gives none."""
     optimisations: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
     """Each alters the model for the length of a block."""
+    stand_ins: Mapping[nn.Module, Callable[..., Any]] = field(default_factory=dict)
+    """A `forward` that a graph can repeat, for modules whose own it cannot."""
     eager_segments: bool = False
     pins_inputs: bool = False
     """The client leaves its inputs alone until the device has read them, so a call need not wait for that."""
@@ -48,6 +50,10 @@ class Program(ABC):
 
     @abstractmethod
     def run(self, shape: Shape, inputs: Sequence[Tensor]) -> Any: ...
+
+    def given(self, shape: Shape) -> list[Tensor] | None:
+        """The client's own example, if the one for this shape was made from it, and so may be one that eager rejects."""
+        return None
 
     def plainly(self) -> AbstractContextManager[Any]:
         """Within this, `run` is the reference that graphs are checked against."""

@@ -1,5 +1,6 @@
 """Watches a step run: fills a tape, and notices whatever a graph could not repeat."""
 
+import functools
 import sys
 import threading
 import traceback
@@ -60,6 +61,8 @@ class Recorder(compat.DispatchMode):
         self.tape, self.listening = Tape(), True
         self.before_op: Callable[[compat.OpOverload, list[Any], list[Tensor]], None] | None = None
         """Is given the operator, its arguments and those that it writes, even while the recorder is not listening."""
+        self.check: Callable[[compat.OpOverload, Any], None] | None = None
+        """Is given the operator and its arguments as they are, and may raise."""
         self._device, self._on_hazard = device, on_hazard
         self._made_unheard: dict[int, compat.StorageWeakRef] = {}
         self._names = None if modules is None else {id(module): name for name, module in modules.items()}
@@ -108,12 +111,19 @@ class Recorder(compat.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _is_composite(
+            op
+        ):  # Autograd breaks these down, except in inference mode. Whole, they hide copies and reads.
+            with self:
+                return op.decompose(*args, **kwargs)
         if op.is_view and op is not aten.lift_fresh.default:
             return op(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             reshapes = torch.Tag.inplace_view in op.tags
             arguments = list(leaves([args, list(kwargs.values())]))
             written = [] if reshapes else written_by(op, args, kwargs)
+            if self.check:
+                self.check(op, args)
             if self.before_op:
                 self.before_op(op, arguments, written)
             if not self.listening or reshapes or op.namespace == "profiler":
@@ -131,6 +141,8 @@ class Recorder(compat.DispatchMode):
             if hazard := self._hazard(op, args, kwargs, tensors):
                 self.report(hazard)
             result = op(*args, **kwargs)
+            if not hazard and _answers_from_values(op) and not all(map(self.is_known, tensors)):
+                self.report(f"{op} reads a tensor's values on the host")
             if all(_is_plain(value) for value in leaves(result) if isinstance(value, Tensor)):
                 self.tape.add(op, args, kwargs, result, written, site)
             else:
@@ -164,6 +176,24 @@ class Recorder(compat.DispatchMode):
 
 
 HOST_WORK = "a tensor on the CPU is used, and a CUDA graph would bake its value in"
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    if not isinstance(op, compat.OpOverload) or op.namespace == "prim":
+        return False
+    keys = torch.DispatchKey
+    own = (keys.CPU, keys.CUDA, keys.CompositeExplicitAutograd)
+    return op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd) and not any(
+        map(op.has_kernel_for_dispatch_key, own)
+    )
+
+
+@functools.cache
+def _answers_from_values(op: Any) -> bool:
+    """Whether it gives Python a number that may follow from values. Not all such operators are tagged."""
+    numbers = any(str(result.type) in ("bool", "int", "float", "number") for result in compat.schema(op).returns)
+    return numbers and (op.namespace not in ("aten", "prim") or "mask" in op.__name__)
 
 
 def _key(value: Any) -> int | None:

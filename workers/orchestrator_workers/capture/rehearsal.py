@@ -1,21 +1,24 @@
 """Runs one bucket under the recorder, to learn what it writes and what a graph of it could not repeat."""
 
 import dis
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
+from ..patching import override
 from ..protocol import tree
 from .attributes import Attributes, Change
+from .bounds import check_indices
 from .breaks import Interruption, handled_by
 from .checkpoint import host_random_state
 from .recorder import Hazard, Recorder
-from .runner import Runner
+from .runner import Runner, planned
 from .tape import Site, Tape
 
 
@@ -27,18 +30,29 @@ class Recording:
     written: set[UntypedStorage] = field(default_factory=set)
     changes: list[Change] = field(default_factory=list)
     """Made outside breaks."""
-    volatile: set[str] = field(default_factory=set)
-    """Attributes that may change without making a graph stale."""
+    volatile: dict[str, Change] = field(default_factory=dict)
+    """Made inside breaks, by path."""
+    harmless: set[str] = field(default_factory=set)
+    """Attributes that every run changes, but that no result depends on."""
     result: Any = None
 
 
-def record(runner: Runner, inputs: Sequence[Tensor], listen: bool = True) -> Recording:
-    """Run the step once, and leave its effects in place. Whatever it writes is saved to the checkpoint first."""
+def record(runner: Runner, inputs: Sequence[Tensor], listen: bool = True, unread: Iterable[Change] = ()) -> Recording:
+    """Run the step once, and leave its effects in place. Whatever it writes is saved to the checkpoint first.
+
+    `unread` are attributes that only breaks may read.
+    """
+    with planned(runner.program, runner.plan):
+        return _record(runner, inputs, listen, unread)
+
+
+def _record(runner: Runner, inputs: Sequence[Tensor], listen: bool, unread: Iterable[Change]) -> Recording:
     program, checkpoint, seen = runner.program, runner.checkpoint, Recording()
     recorder = Recorder(runner.device, seen.hazards.append, program.modules)
     recorder.listening, seen.tape = listen, recorder.tape
     own = {tensor.untyped_storage() for tensor in (*inputs, *program.scratch)}
     attributes, chance = Attributes(program.root), host_random_state()
+    surroundings = attributes.surroundings()
 
     def before_op(op: Any, arguments: list[Any], written: list[Tensor]) -> None:
         for generator in (argument for argument in arguments if isinstance(argument, torch.Generator)):
@@ -63,7 +77,7 @@ def record(runner: Runner, inputs: Sequence[Tensor], listen: bool = True) -> Rec
             before = Attributes(program.root) if seen.changes else attributes
             result = call.run()
             if changes := before.changes():
-                seen.volatile |= {change.path for change in changes}
+                seen.volatile |= {change.path: change for change in changes}
             attributes = Attributes(program.root) if changes or seen.changes else attributes
             chance = host_random_state()
             for tensor in tree.flatten(result)[1]:
@@ -72,17 +86,48 @@ def record(runner: Runner, inputs: Sequence[Tensor], listen: bool = True) -> Rec
         return result
 
     recorder.before_op = before_op
-    with recorder.running(), handled_by(interrupt):
-        seen.result = runner.call(inputs)
+    recorder.check = check_indices if runner.device.type == "cuda" and program.given(runner.shape) else None
+    with recorder.running(), handled_by(interrupt), _reporting_reads(runner, recorder, unread):
+        seen.result = program.run(runner.shape, inputs)
     note_changes()
-    tallies = {change.path for change in seen.changes if _is_tally(change)}
-    seen.volatile |= tallies
-    seen.changes = [change for change in seen.changes if change.path not in tallies]
+    seen.harmless = {change.path for change in seen.changes if _is_tally(change)}
+    seen.changes = [change for change in seen.changes if change.path not in seen.harmless]
+    if not seen.breaks:
+        kept = holding_results(surroundings.changes(), seen.tape, inputs)
+        seen.hazards += [Hazard(f"it keeps a tensor in {change.path}", Site()) for change in kept]
     if program.hazard:
         seen.hazards.append(Hazard(program.hazard, Site()))
     if kind := tree.opaque_type(tree.flatten(seen.result)[0]):
         seen.hazards.append(Hazard(f"it returns a {kind}, which cannot be rebuilt from a graph's outputs", Site()))
     return seen
+
+
+def holding_results(changes: Sequence[Change], tape: Tape, inputs: Sequence[Tensor]) -> list[Change]:
+    """The changes that hold a tensor which another call would give other values."""
+    tainted = tape.derived_from(list(inputs)) if changes else set()
+    return [change for change in changes if any(tape.number(t) in tainted for t in tree.flatten(change.value)[1])]
+
+
+@contextmanager
+def _reporting_reads(runner: Runner, recorder: Recorder, changes: Iterable[Change]) -> Iterator[None]:
+    """A graph would bake in what it reads of an attribute that a break rebinds. Containers it may just pass along."""
+    modules, thread = runner.program.modules, threading.get_ident()
+    paths = {
+        (id(modules[change.owner]), change.path.rpartition(".")[2]): change.path
+        for change in changes
+        if change.owner == change.path.rpartition(".")[0]
+        and change.owner in modules
+        and not isinstance(change.value, (list, set, dict, deque))
+    }
+    ordinary: Callable[[Any, str], Any] = nn.Module.__getattribute__
+
+    def watched(module: nn.Module, name: str) -> Any:
+        if (id(module), name) in paths and recorder.listening and threading.get_ident() == thread:
+            recorder.report(f"it reads the attribute {paths[id(module), name]}, which a break changes")
+        return ordinary(module, name)
+
+    with override(nn.Module, "__getattribute__", watched) if paths else ExitStack():
+        yield
 
 
 def _is_tally(change: Change) -> bool:

@@ -1,8 +1,8 @@
 """Runs one bucket of a program in the ways that a transaction needs, each time from the same checkpoint."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,15 +19,23 @@ from .program import Program
 from .verification import Judge, distance
 
 
-def call_planned(program: Program, shape: Shape, plan: Plan, inputs: Sequence[Tensor]) -> Any:
-    """Run the step with the plan's optimisations and breaks in place."""
+@contextmanager
+def planned(program: Program, plan: Plan) -> Iterator[None]:
+    """Within this, the model has the plan's stand-ins, optimisations and breaks."""
     with ExitStack() as stack:
+        for module, forward in program.stand_ins.items() if plan.mode != "eager" else ():
+            stack.enter_context(override(module, "forward", forward))
         for optimisation in program.optimisations if plan.optimised else ():
             stack.enter_context(optimisation())
         for name in plan.breaks:
             module = program.modules[name]
             marked = as_break(module.forward, describe(type(module).forward, name))
             stack.enter_context(override(module, "forward", marked))
+        yield
+
+
+def call_planned(program: Program, shape: Shape, plan: Plan, inputs: Sequence[Tensor]) -> Any:
+    with planned(program, plan):
         return program.run(shape, inputs)
 
 

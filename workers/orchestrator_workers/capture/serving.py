@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..protocol import tree
@@ -23,26 +24,26 @@ def replay_or_run(
     bucket = engine.buckets.get(key, {}).get(shape)
     if bucket is None or bucket.graph is None:
         miss = "the bucket is eager" if bucket else "its graph is being captured again"
-    elif not bucket.fits(tensors):
+    elif not (cut := bucket.cut_for(tensors)).fits:
         miss = "eager refused this size during the capture"
     elif bucket.written_inputs and len({tensor.untyped_storage() for tensor in tensors}) < len(tensors):
         miss = "it writes to an argument, and two arguments share memory"
-    elif (results := _replay(engine, bucket, tensors)) is None:
-        miss = DIVERGED
     else:
-        return tree.unflatten(bucket.spec, [result.clone() for result in results] if copy else results), None
+        results = bucket.call(tensors, 0, cut) if bucket.plan.mode == "full" else _replay(engine, bucket, tensors)
+        if results is not None:
+            return tree.unflatten(bucket.spec, [result.clone() for result in results] if copy else results), None
+        miss = DIVERGED
     program, inputs = engine.programs[key], [tensor.to(engine.device) for tensor in tensors]
     with engine.group.checked([]):
         result = call_planned(program, shape, Plan("eager"), inputs)
-    for index in bucket.written_inputs if bucket else ():
-        tensors[index].copy_(inputs[index])
+    for tensor, moved in zip(tensors, inputs, strict=True):
+        if moved is not tensor and not torch.equal(moved.to(tensor.device), tensor):
+            tensor.copy_(moved)
     return result, miss
 
 
 def _replay(engine: Engine, bucket: Bucket, tensors: Sequence[Tensor]) -> list[Tensor] | None:
-    """None if every rank may start again eagerly."""
-    if bucket.plan.mode == "full":
-        return bucket.call(tensors)
+    """For a graph with breaks. None if every rank may start again eagerly."""
     group, errors = engine.group, list[Exception]()
 
     def call() -> list[list[Tensor]]:

@@ -6,18 +6,19 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..protocol import tree
 from ..protocol.errors import OrchestratorError, PeerFailed
 from ..protocol.votes import Findings
-from .attributes import Attributes
+from .attributes import Attributes, Change, has_address
+from .bounds import CheckedIndices
 from .bucket import Bucket
 from .graph import BreakableGraph, Pool
 from .padding import PaddingStudy
 from .recorder import Hazard
-from .rehearsal import Recording, attribute_hazards, choose_breaks, record
-from .runner import Runner
+from .rehearsal import Recording, attribute_hazards, choose_breaks, holding_results, record
+from .runner import Observation, Runner
 from .verification import distance
 
 
@@ -27,6 +28,10 @@ class Hazardous(OrchestratorError):
     def __init__(self, what: str, where: str = "", breaks: frozenset[str] = frozenset(), marked: bool = False) -> None:
         super().__init__(what)
         self.where, self.breaks, self.marked = where, breaks, marked
+
+
+def _storages_in(changes: Sequence[Change]) -> set[UntypedStorage]:
+    return {tensor.untyped_storage() for change in changes for tensor in tree.flatten(change.value)[1]}
 
 
 class Trial:
@@ -48,6 +53,7 @@ class Trial:
     def rehearse(self) -> None:
         runner, inputs = self.runner, self._example()
         if self._eager and runner.program.failed_while_recorded:  # Perhaps the recorder is what it fails on.
+            inputs = self._accepted_example()
             runner.call(inputs)
             seen = Recording(changes=runner.checkpoint.attributes.changes())
         else:
@@ -59,12 +65,33 @@ class Trial:
         hazards = seen.hazards
         if not runner.group.everyone(not seen.changes):
             hazards += self._unsettled(seen, inputs)
+        self.bucket.volatile |= seen.harmless
         self.bucket.stateful |= bool(seen.changes) and not self._settles
         self.findings = replace(self.findings, stateful=self.bucket.stateful)
         self._object(hazards)
         if seen.breaks and runner.plan.mode == "full":
             raise Hazardous(f"it marks a break: {seen.breaks[0]}", marked=True)
         self._first = replace(seen, result=None)
+
+    def _accepted_example(self) -> list[Tensor]:
+        """A size that eager rejects everywhere, like one row for a batch norm, is an error only once it is called."""
+        runner, own = self.runner, self.runner.program.given(self.runner.shape)
+        if own is None:
+            return self._example()
+        errors: list[Exception] = []
+
+        def run() -> None:
+            try:
+                with CheckedIndices():
+                    runner.call(self._example())
+            except Exception as error:
+                errors.append(error.with_traceback(None))
+                raise
+
+        runner.group.attempt(run)
+        runner.checkpoint.restore()
+        rejected = bool(errors) and not isinstance(errors[0], OrchestratorError)
+        return own if runner.group.everyone(rejected) else self._example()
 
     def _note_effects(self, seen: Recording, inputs: Sequence[Tensor]) -> None:
         runner, bucket = self.runner, self.bucket
@@ -73,12 +100,12 @@ class Trial:
         declared = {tensor.untyped_storage() for tensor in runner.program.state}
         scratch = {tensor.untyped_storage() for tensor in runner.program.scratch}
         state = (seen.written | declared | set(runner.checkpoint.written())) - set(own) - scratch
-        tensors = [t for t in runner.checkpoint.attributes.tensors if t.layout == torch.strided]
+        tensors = [t for t in runner.checkpoint.attributes.tensors if has_address(t)]
         types = {t.untyped_storage(): t.dtype for t in tensors}
         windows = (w for op in seen.tape.ops for w in op.args if getattr(w, "storage", None) in seen.tape.existing)
         types |= {seen.tape.existing[window.storage]: window.dtype for window in windows}
         runner.state = {storage: types.get(storage, torch.uint8) for storage in state}
-        bucket.volatile = seen.volatile
+        bucket.volatile = set(seen.volatile)
         bucket.stateful = bool(state or seen.volatile or (self._eager and seen.changes))
         self.findings = Findings(stateful=bucket.stateful)
         numbers = [seen.tape.number(tensor) for tensor in inputs]
@@ -87,16 +114,23 @@ class Trial:
                 runner.program.note_embedding(numbers.index(op.args[1].storage), op.args[0].shape[0])
 
     def _unsettled(self, first: Recording, inputs: Sequence[Tensor]) -> list[Hazard]:
-        """Changed attributes are harmless if they are a cache: made without the inputs, and then left alone."""
+        """Changed attributes are harmless if they are made without the inputs, and are a cache or are made anew.
+
+        A cache is left alone once it is built. What `weight_norm` keeps is made anew, before each run reads it.
+        """
         spec, results = tree.flatten(first.result)
         results = [result.clone() for result in results]
-        tainted = first.tape.derived_from(list(inputs))
-        kept = [c for c in first.changes if any(first.tape.number(t) in tainted for t in tree.flatten(c.value)[1])]
+        kept = holding_results(first.changes, first.tape, inputs)
         self.runner.checkpoint.restore_tensors()
         second = record(self.runner, self._example())
         again_spec, again = tree.flatten(second.result)
         repeats = spec == again_spec and distance(again, results) == 0
-        unsettled = (second.changes + kept) or ([] if repeats else first.changes)
+        # A tensor that the first run made and the second wrote to is state, and no cache.
+        repeats = repeats and second.written.isdisjoint(_storages_in(first.changes) - first.written)
+        if repeats and not kept and not first.breaks and second.tape.first_difference(first.tape) is None:
+            first.harmless |= {change.path for change in second.changes if isinstance(change.value, Tensor)}
+        changing = [change for change in second.changes if change.path not in first.harmless]
+        unsettled = (changing + kept) or ([] if repeats else first.changes)
         self._settles = self.runner.group.everyone(not unsettled)
         if self._settles:  # Whatever building the cache did will not be in the graph.
             first.tape, first.hazards[:] = second.tape, second.hazards
@@ -132,8 +166,9 @@ class Trial:
         for _ in range(2):  # The very first run may have filled a cache outside the model.
             assert self._first is not None
             self._settle()
-            seen = record(self.runner, self._example())
+            seen = record(self.runner, self._example(), unread=self._first.volatile.values())
             self.runner.checkpoint.restore()
+            self._object(seen.hazards)
             changed, self._first = seen.tape.first_difference(self._first.tape), replace(seen, result=None)
             if self.runner.group.everyone(changed is None):
                 self._first = None
@@ -167,12 +202,22 @@ class Trial:
             return tree.unflatten(bucket.spec, bucket.call(inputs))
 
         # The replay goes first, so that it cannot lean on what eager leaves in the client's scratch memory.
-        seen = runner.group.attempt(lambda: runner.observe(replay, values))
-        expected = runner.group.attempt(lambda: runner.eager(values))
-        if expected is None:  # Eager refuses the altered values, so the example must do.
-            values = runner.program.example(runner.shape)
-            seen, expected = None, runner.eager(values)
-        seen = seen or runner.observe(replay, values)
+        errors: list[Exception] = []
+
+        def noting(run: Callable[[], Observation]) -> Observation:
+            try:
+                return run()
+            except Exception as error:
+                errors.append(error)
+                raise
+
+        seen = runner.group.attempt(lambda: noting(lambda: runner.observe(replay, values)))
+        expected = runner.group.attempt(lambda: noting(lambda: runner.eager(values)))
+        if expected is None and runner.group.attempt(lambda: runner.eager(values)) is None:
+            values = runner.program.example(runner.shape)  # Eager refuses the altered values, so the example must do.
+            seen, expected = runner.observe(replay, values), runner.eager(values)
+        if seen is None or expected is None:
+            raise errors.pop(0) if errors else PeerFailed("another rank of this replica failed")
         agrees, error = runner.compare(seen, expected, values)
         if not agrees:
             kind = PeerFailed if error <= runner.judge.tolerance else OrchestratorError

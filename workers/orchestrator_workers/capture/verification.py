@@ -14,7 +14,7 @@ from .tape import leaves
 TOLERANCE = 4
 """How many times eager's own rounding error a result may be off."""
 
-_SUMS = ("mm", "mv", "dot", "convolution", "attention", "softmax", "norm", "sum", "mean", "rnn")
+_SUMS = ("mm", "mv", "dot", "convolution", "attention", "softmax", "norm", "sum", "mean", "rnn", "transformer")
 
 
 def _last_place(tensor: Tensor, convolution: bool = False) -> float:
@@ -62,8 +62,9 @@ class _Jitter(compat.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__
-        first = next(leaves(result), None)
-        if any(word in name for word in _SUMS) and isinstance(first, Tensor) and first.is_floating_point():
+        first: Any = next(leaves(result), None)
+        dense = isinstance(first, Tensor) and first.layout == torch.strided and not first.is_nested
+        if dense and any(word in name for word in _SUMS) and first.is_floating_point():
             if first.device not in self._generators:
                 self._generators[first.device] = torch.Generator(first.device).manual_seed(0)
             noise = torch.rand(first.shape, generator=self._generators[first.device], device=first.device)

@@ -1,5 +1,6 @@
 """Splits any nested value into its tensors and a hashable description of everything else."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType, NoneType
@@ -31,10 +32,12 @@ def flatten(value: Any) -> tuple[Spec, list[Tensor]]:
 def _describe(value: Any, tensors: list[Tensor], parents: tuple[int, ...]) -> Spec:
     kind = type(value)
     if isinstance(value, Tensor):
-        if value.layout != torch.strided or value.is_nested or value.is_quantized:
+        if value.layout is not torch.strided or value.is_nested or value.is_quantized:
             return ("opaque", Opaque(value))
         tensors.append(value)
         return _TENSOR
+    if kind is FunctionType and value.__closure__:
+        return ("opaque", Opaque(value))
     if kind in _PLAIN or isinstance(value, _NAMED):
         return ("plain", value, kind)
     if kind is float:
@@ -46,6 +49,9 @@ def _describe(value: Any, tensors: list[Tensor], parents: tuple[int, ...]) -> Sp
         return ("sequence", kind, *[_describe(item, tensors, parents) for item in value])
     if kind is dict:
         return ("dict", tuple(value), *[_describe(item, tensors, parents) for item in value.values()])
+    if _mirrors_its_items(value):
+        layout = (kind, tuple(value), tuple(vars(value)))
+        return ("record", layout, *[_describe(item, tensors, parents) for item in value.values()])
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:
@@ -55,6 +61,13 @@ def _describe(value: Any, tensors: list[Tensor], parents: tuple[int, ...]) -> Sp
     build, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     parts = (arguments, state, list(items or ()), dict(pairs or ()))
     return ("object", build, *[_describe(part, tensors, parents) for part in parts])
+
+
+def _mirrors_its_items(value: Any) -> bool:
+    """A `ModelOutput` holds each tensor as an item and as an attribute, and pickles it a third time."""
+    if not isinstance(value, OrderedDict) or not hasattr(value, "__dataclass_fields__"):
+        return False
+    return all(field is value.get(name) for name, field in vars(value).items())
 
 
 def unflatten(spec: Spec, tensors: Sequence[Any]) -> Any:
@@ -74,6 +87,13 @@ def _build(spec: Spec, tensors: Iterator[Any]) -> Any:
         return spec[1](children)
     if kind == "dict":
         return dict(zip(spec[1], children, strict=True))
+    if kind == "record":
+        record_type, keys, fields = spec[1]
+        record = OrderedDict.__new__(record_type)
+        for key, item in zip(keys, children, strict=True):
+            OrderedDict.__setitem__(record, key, item)
+        vars(record).update(zip(fields, map(record.get, fields), strict=True))
+        return record
     arguments, state, items, pairs = children
     value = spec[1](*arguments)
     if state is not None and hasattr(value, "__setstate__"):
@@ -95,12 +115,15 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return unflatten(spec, [change(tensor) for tensor in tensors])
 
 
-def opaque_type(spec: Spec) -> str | None:
-    """The type of the first part that could not be looked into."""
+def opaque_values(spec: Spec) -> list[Any]:
+    """The parts that could not be looked into."""
     if spec[0] == "opaque":
-        return type(spec[1].value).__name__
-    children = spec[2:] if spec[0] in ("sequence", "dict", "object") else ()
-    return next(filter(None, map(opaque_type, children)), None)
+        return [spec[1].value]
+    return [] if spec[0] == "plain" else [value for child in spec[2:] for value in opaque_values(child)]
+
+
+def opaque_type(spec: Spec) -> str | None:
+    return next((type(value).__name__ for value in opaque_values(spec)), None)
 
 
 def assign(target: Any, source: Any) -> Any:
