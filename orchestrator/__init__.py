@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from .controller import Orchestrator
     from .local import capture
     from .step import Step
+    from .tasks.encoder import Encoder
     from .tasks.generator import Completion, Generator
 
 # These import torch, so they load on first use and `--help` answers at once.
 _HOMES = {
     "BreakableGraph": "orchestrator_workers.capture.graph",
     "Completion": ".tasks.generator",
+    "Encoder": ".tasks.encoder",
     "Generator": ".tasks.generator",
     "Orchestrator": ".controller",
     "Step": ".step",
@@ -36,6 +38,7 @@ __all__ = [
     "CaptureWarning",
     "Completion",
     "Dim",
+    "Encoder",
     "Generator",
     "Orchestrator",
     "OrchestratorError",
