@@ -42,6 +42,8 @@ class Connection:
         self.bucket: Shape | None = None
         """The one that it is working on."""
         self.moved_at = self.waiting_at = 0.0
+        self.condemned = False
+        """It was found stuck. Asking for its stacks may wake it, but what it says then no longer counts."""
         self._pending: dict[int, Callable[[m.Answer], None]] = {}
         self._ending: asyncio.Task[None] | None = None
 
@@ -75,7 +77,7 @@ class Connection:
         if isinstance(message, m.Pong):
             self.waiting_at = time.monotonic() if message.waiting else 0
             self.moved_at = time.monotonic() if message.moved else self.moved_at
-        elif self.alive:
+        elif self.alive and not self.condemned:
             self.moved_at = time.monotonic()
             if isinstance(message, m.Working):
                 self.bucket = message.bucket
@@ -88,6 +90,7 @@ class Connection:
     def end(self, why: Fault | None = None, grace_s: float = 0.3) -> None:
         """Make sure that the process is gone. Without `why`, it is ending by itself."""
         if self._ending is None:
+            self.moved_at = time.monotonic()  # Its peers now get their own time to notice.
             self._ending = asyncio.create_task(self._end(why, 0 if why else grace_s))
 
     async def ended(self) -> None:

@@ -101,9 +101,6 @@ class RemoteHost:
     def restart(self) -> None:
         self._epochs = [len(lane.state_losses) for lane in self._fleet.router.lanes]
 
-    def setting(self) -> Hashable:
-        return None
-
     def capture(self, spec: m.ModuleSpec, example: Any, policy: Policy) -> Captured:
         self.programs.append(self._thread.add(replace(spec, example=pack(example, "The example")), policy))
         return self.programs[-1]

@@ -26,17 +26,19 @@ async def watch(replicas: Sequence[Replica], timeout_s: float) -> None:
             busy = [c for c in replica.connections if c.alive and (c.owes_an_answer or replica.generating)]
             for connection in busy:
                 connection.signal(Ping())
-            if stuck := _stuck(busy, timeout_s):
+            if stuck := _stuck(busy, replica, timeout_s):
+                stuck.condemned = True
                 everyone = [connection for other in replicas for connection in other.connections if connection.alive]
                 stacks = await asyncio.gather(*(connection.process.stacks() for connection in everyone))
                 detail = "\n".join(f"Stacks of {c.name}:\n{text}" for c, text in zip(everyone, stacks, strict=True))
                 stuck.end(Fault(stuck.name, f"stuck: it got no further in {timeout_s:g} s (timeout_s)", detail=detail))
 
 
-def _stuck(busy: list[Connection], timeout_s: float) -> Connection | None:
+def _stuck(busy: list[Connection], replica: Replica, timeout_s: float) -> Connection | None:
     now = time.monotonic()
     still = [connection for connection in busy if now - connection.moved_at > timeout_s]
     by_itself = [connection for connection in still if now - connection.waiting_at > timeout_s / 2]
     if by_itself:
         return by_itself[0]
-    return still[0] if still and len(still) == len(busy) else None
+    # Ranks that only wait are stuck on each other, if nothing has happened in their replica in all that time.
+    return still[0] if still and all(now - c.moved_at > timeout_s for c in replica.connections) else None

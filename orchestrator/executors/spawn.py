@@ -83,14 +83,16 @@ class _ScriptWithoutAFile(types.ModuleType):
 class SpawnedProcess:
     def __init__(self, name: str, place: Place) -> None:
         """Call it from a thread that outlives the rank: the kernel kills the child when this thread ends."""
-        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        self.commands, self.control, self._stacks = ours
-        self._stacks.setblocking(False)
-        for end in (ours[0], theirs[0]):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+        ours, theirs = zip(*(socket.socketpair() for _ in range(2)), strict=True)
+        self.commands, self.control = ours
+        # A pipe, because a stack dump is hundreds of tiny writes, which would fill a socket and block the rank.
+        self._stacks, stacks = multiprocessing.Pipe(duplex=False)
+        os.set_blocking(self._stacks.fileno(), False)
+        for connection in (ours[0], theirs[0]):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(place.threads))
         quiet = {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}
-        arguments = (*theirs, os.getpid(), {**ENVIRONMENT, **threads, **quiet})
+        arguments = (*theirs, stacks, os.getpid(), {**ENVIRONMENT, **threads, **quiet})
         self._process = multiprocessing.get_context("spawn").Process(
             target=main, args=arguments, name=name, daemon=True
         )
@@ -101,7 +103,7 @@ class SpawnedProcess:
                 self._process.start()
             finally:
                 sys.modules["__main__"] = script
-                for end in theirs:
+                for end in (*theirs, stacks):
                     end.close()
         self.pid, self.place = self._process.pid or 0, place
         self._ending: str | None = None
@@ -134,5 +136,5 @@ class SpawnedProcess:
 
     def _last_words(self) -> str:
         with suppress(OSError):
-            return self._stacks.recv(1 << 20).decode(errors="replace")
+            return os.read(self._stacks.fileno(), 1 << 20).decode(errors="replace")
         return ""

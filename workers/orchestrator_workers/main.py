@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from multiprocessing.connection import Connection
 
 from .protocol.channel import Channel
 from .protocol.messages import Abort, Pong
@@ -48,7 +49,7 @@ class Monitor:
 
 
 def main(
-    commands: socket.socket, control: socket.socket, stacks: socket.socket, parent: int, environment: Mapping[str, str]
+    commands: socket.socket, control: socket.socket, stacks: Connection, parent: int, environment: Mapping[str, str]
 ) -> None:
     # The kernel ends this process with its parent, even while native code holds the interpreter lock.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -56,9 +57,9 @@ def main(
         os._exit(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group; the controller decides.
     for connection in (commands, control, stacks):
-        connection.set_inheritable(False)
-    faulthandler.enable(stacks, all_threads=False)
-    faulthandler.register(STACKS_SIGNAL, stacks)
+        os.set_inheritable(connection.fileno(), False)
+    faulthandler.enable(stacks.fileno(), all_threads=False)
+    faulthandler.register(STACKS_SIGNAL, stacks.fileno())
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
         os.environ.pop(name, None)
     os.environ.update(environment)
@@ -73,7 +74,7 @@ def main(
     except (EOFError, ConnectionError):
         pass
     except BaseException:
-        stacks.sendall(traceback.format_exc().encode())
+        os.write(stacks.fileno(), traceback.format_exc().encode())
     finally:
         # A normal exit would wait for threads and communicators, which a failed peer can hold for good.
         with suppress(OSError, ValueError):

@@ -43,6 +43,8 @@ class Pretrained:
     trust_remote_code: bool = False
     causal: bool = False
     """Load it as a causal language model, whatever its `architectures` say."""
+    base: bool = False
+    """Load it as an encoder: without a head, unless that is a sequence classifier."""
 
 
 @dataclass(frozen=True)
