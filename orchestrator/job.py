@@ -1,25 +1,34 @@
 """What the launch command does with its arguments."""
 
-import json
-import os
+import pkgutil
 import re
 import sys
 from argparse import Namespace
-from concurrent.futures import as_completed
+from collections.abc import Callable
+from concurrent.futures import Future, as_completed
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub.utils
 import transformers
+from torch import Tensor
 
+from orchestrator_workers.models.pretrained import first_line, read_config
+from orchestrator_workers.protocol import tree
 from orchestrator_workers.protocol.errors import UsageError
+from orchestrator_workers.protocol.messages import Pretrained
 
-from .config import Options
-from .controller import options_from
+from .arguments import unpack
+from .config import Options, whole_number
+from .controller import Orchestrator, options_from
+from .executors.spawn import gpus
+from .output import Output, show, tell
 from .prompts import read_prompts
-from .sources import HubUnreachable
-from .tasks.generator import Generator, Settings
-from .tasks.language_model import LanguageModel
+from .sources import Checkpoint, HubUnreachable, locate
+from .tasks.encoder import Encoder
+from .tasks.generator import Completion, Generator, Settings, check_sizes
+from .tasks.language_model import LanguageModel, load_tokenizer
 
 _STAND_IN = Path(__file__).with_name("stand_in")
 _PROMPTS = (
@@ -28,50 +37,41 @@ _PROMPTS = (
     "Write a haiku about a fast computer.",
     "Name three prime numbers.",
 )
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_OPTIONS = ("tp", "dp", "device", "dtype", "executor", "seed", "timeout_s", "random_weights", "trust_remote_code")
+_CLASSIFIER = "ForSequenceClassification"
+_ENCODED_AT_ONCE = 1024
+"""Enough to sort by length and fill the buckets, and little to lose to an interrupt."""
 
 
-def _tell(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def run(arguments: Namespace, default_model: str) -> None:
+    transformers.logging.set_verbosity_error()
+    huggingface_hub.utils.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        huggingface_hub.utils.disable_progress_bars()
+    job = _Job(arguments)
+    model: Any = _function(arguments.model) if _names_a_function(arguments.model) else arguments.model
+    if arguments.example:
+        job.run_example(model)
+    elif (task := arguments.task or job.task_of(model)) == "generate":
+        job.generate(job.default(default_model) if model is None else LanguageModel(model, job.checked))
+    elif isinstance(model, str):
+        job.encode(model, task)
+    else:
+        raise UsageError(f"--task {task} needs a Hub id or a folder as its --model.")
 
 
-def _show(text: str) -> None:
-    """Prompts and answers stay text: a terminal is sent none of their control codes."""
-    printable = _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
-    print(printable.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+def _names_a_function(model: str | None) -> bool:
+    return model is not None and bool(re.fullmatch(r"[\w.]+:[\w.]+", model)) and not Path(model).exists()
 
 
-class Output:
-    """Rows are written as they arrive, so an interrupted run keeps them, and are put in order at the end."""
-
-    def __init__(self, path: Path | None) -> None:
-        self._path, self._rows = path, dict[int, str]()
-        if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-            raise UsageError(f"Cannot write to {path}.")
-
-    def add(self, index: int, row: dict[str, Any]) -> None:
-        if self._path:
-            line = json.dumps({"index": index, **row}) + "\n"
-            self._write(self._path, "a" if self._rows else "w", line)
-            self._rows[index] = line
-
-    def finish(self) -> None:
-        if self._path and not self._rows:
-            self._write(self._path, "w", "")
-        elif self._path and self._path.is_file() and list(self._rows) != sorted(self._rows):
-            target = self._path.resolve()
-            ordered = target.with_name(f"{target.name}.{os.getpid()}")
-            self._write(ordered, "x", "".join(line for _, line in sorted(self._rows.items())))
-            ordered.chmod(target.stat().st_mode)
-            ordered.replace(target)
-
-    @staticmethod
-    def _write(path: Path, mode: str, text: str) -> None:
-        try:
-            with path.open(mode, encoding="utf-8") as file:
-                file.write(text)
-        except OSError as error:
-            raise UsageError(f"Cannot write to {path}: {error.strerror}.") from error
+def _function(name: str) -> Callable[[], Any]:
+    try:
+        found = pkgutil.resolve_name(name)
+    except Exception as error:  # Importing runs the user's code.
+        raise UsageError(f"Cannot import {name}: {type(error).__name__}: {first_line(error)}") from error
+    if not callable(found):
+        raise UsageError(f"{name} is a {type(found).__name__}, not a function.")
+    return found
 
 
 def _prompts(arguments: Namespace) -> list[tuple[str, Any]]:
@@ -85,64 +85,165 @@ def _prompts(arguments: Namespace) -> list[tuple[str, Any]]:
     return prompts
 
 
-def _model(name: str | None, default: str, options: dict[str, Any]) -> LanguageModel:
-    def load(which: str | Path) -> LanguageModel:
-        return LanguageModel(which, options_from(options))
-
-    if name is not None:
-        return load(name)
-    try:
-        model = load(default)
-        model.model.fetch_weights()
-        return model
-    except HubUnreachable:
-        _tell(
-            f"The Hub cannot be reached for {default}. Running a built-in two-layer model with random weights instead."
-        )
-        options["random_weights"] = True
-        return load(_STAND_IN)
+def _plan(entries: list[str] | None) -> dict[str, str] | None:
+    for entry in (entry for entry in entries or () if entry.count("=") != 1):
+        raise UsageError(f"--tp-plan takes MODULE=STYLE, such as up=colwise, not {entry!r}.")
+    return dict(entry.split("=") for entry in entries) if entries else None
 
 
-def _tokens(model: LanguageModel, label: str, prompt: Any, raw: bool, checked: Options) -> tuple[int, ...]:
-    if isinstance(prompt, str) and model.tokenizer is None and checked.random_weights and model.limits:
-        prompt = [byte % model.limits.vocabulary for byte in prompt.encode(errors="replace")]
-    elif isinstance(prompt, str) and prompt and not raw and getattr(model.tokenizer, "chat_template", None):
-        prompt = [{"role": "user", "content": prompt}]
-    return model.encode(prompt, label)
+class _Job:
+    """Making one checks all that can be checked without the model."""
 
+    def __init__(self, arguments: Namespace) -> None:
+        if arguments.example and (arguments.prompt or arguments.prompts or arguments.task):
+            raise UsageError("--example takes the place of --prompt, --prompts and --task.")
+        if arguments.example and not arguments.model:
+            raise UsageError("--example needs a --model.")
+        if arguments.batch and not arguments.example:
+            raise UsageError("--batch goes with --example. For prompts, use --max-batch.")
+        if arguments.random_weights and _names_a_function(arguments.model):
+            raise UsageError("--random-weights is for a Hub id or a model folder, not for a function.")
+        for size in arguments.batch or ():
+            whole_number("batch", size)
+        self._arguments = arguments
+        self._options = {name: getattr(arguments, name) for name in _OPTIONS}
+        self._options |= {"progress": True, "tp_plan": _plan(arguments.tp_plan)}
+        self._settings = {
+            name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")
+        }
+        Settings(**self._settings)
+        check_sizes(max_batch=arguments.max_batch)
+        gpus(self.checked)
+        self._prompts, self._output = _prompts(arguments), Output(arguments.output)
 
-def run(arguments: Namespace, default_model: str) -> None:
-    transformers.logging.set_verbosity_error()
-    huggingface_hub.utils.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        huggingface_hub.utils.disable_progress_bars()
-    names = ("tp", "dp", "device", "dtype", "executor", "seed", "timeout_s", "random_weights", "trust_remote_code")
-    options = {name: getattr(arguments, name) for name in names} | {"progress": True}
-    settings = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")}
-    Settings(**settings)
-    prompts, output = _prompts(arguments), Output(arguments.output)
-    model = _model(arguments.model, default_model, options)
-    checked = options_from(options)
-    tokens = [_tokens(model, label, prompt, arguments.raw, checked) for label, prompt in prompts]
-    if checked.random_weights:
-        _tell("The weights are random, so the answers mean nothing.")
-    _tell(f"Starting {checked.tp * checked.dp} rank(s) (tp={checked.tp}, dp={checked.dp}) of {model.model.name}")
-    with Generator(model, mode=arguments.mode, max_batch=arguments.max_batch, **options) as generator:
-        futures = {future: index for index, future in enumerate(generator.submit(tokens, **settings))}
-        ordered, shown, failure = list(futures), 0, None
+    @property
+    def checked(self) -> Options:
+        return options_from(self._options)
+
+    def task_of(self, model: Any) -> str:
+        if not isinstance(model, str):
+            return "generate"
+        folder = locate(model, self.checked)
+        config = read_config(Pretrained(str(folder), trust_remote_code=self.checked.trust_remote_code))
+        name = (config.architectures or [""])[0]
+        if name.endswith(_CLASSIFIER):
+            return "classify"
+        masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
+        encoder = masked and not getattr(config, "is_decoder", False)
+        return "embed" if encoder or (folder / "modules.json").is_file() else "generate"
+
+    def default(self, name: str) -> LanguageModel:
+        try:
+            model = LanguageModel(name, self.checked)
+            model.model.fetch_weights()
+            return model
+        except HubUnreachable:
+            tell(
+                f"The Hub cannot be reached for {name}. Running a built-in two-layer model with random weights instead."
+            )
+            self._options["random_weights"] = True
+            return LanguageModel(_STAND_IN, self.checked)
+
+    def _announce(self, model: Any) -> None:
+        options = self.checked
+        if isinstance(model, Checkpoint):
+            model.fetch_weights()
+        if options.random_weights:
+            tell("The weights are random, so the answers mean nothing.")
+        name = model.name if isinstance(model, Checkpoint) else self._arguments.model
+        tell(f"Starting {options.tp * options.dp} rank(s) (tp={options.tp}, dp={options.dp}) of {name}")
+
+    def _finish(self, ranks: Orchestrator) -> None:
+        self._output.finish()
+        show(f"\n{ranks.report()}")
+
+    def _check_prompts(self, model: LanguageModel) -> list[tuple[int, ...]]:
+        assert model.limits
+        made_up = self.checked.random_weights or callable(model.model)
+        as_chat = not self._arguments.raw and getattr(model.tokenizer, "chat_template", None)
+        tokens = []
+        for label, prompt in self._prompts:
+            if isinstance(prompt, str) and model.tokenizer is None and made_up:
+                prompt = [byte % model.limits.vocabulary for byte in prompt.encode(errors="replace")]
+            elif isinstance(prompt, str) and prompt and as_chat:
+                prompt = [{"role": "user", "content": prompt}]
+            tokens.append(model.encode(prompt, label))
+        return tokens
+
+    def generate(self, model: LanguageModel) -> None:
+        # What a function builds is known only once a rank has called it.
+        tokens = self._check_prompts(model) if model.limits else None
+        self._announce(model.model)
+        sizes = {"mode": self._arguments.mode, "max_batch": self._arguments.max_batch}
+        with Generator(model, **sizes, **self._options) as generator:
+            if tokens is None:
+                model.tokenizer = self._tokenizer_on(generator.ranks)
+                tokens = self._check_prompts(model)
+            futures = generator.submit(tokens, **self._settings)
+            self._collect(futures)
+            self._finish(generator.ranks)
+            for future in futures:  # Only now, so that one request's failure costs no other its answer.
+                future.result()
+
+    def _tokenizer_on(self, ranks: Orchestrator) -> Any:
+        """That of the checkpoint which a function loaded its model from."""
+        origin, options = next(iter(ranks.apply(attrgetter("name_or_path")).values())), self.checked
+        tokenizer = load_tokenizer(locate(origin, options), options.trust_remote_code) if origin else None
+        if tokenizer is None:
+            tell("The model names no tokenizer, so text goes in as bytes, and the answers are token ids.")
+        return tokenizer
+
+    def _collect(self, futures: list[Future[Completion]]) -> None:
+        """Rows are written as they arrive, and answers are shown in order."""
+        indices, shown = {future: index for index, future in enumerate(futures)}, 0
+        written: dict[int, Any] = {}
         for future in as_completed(futures):
-            # One request's failure must not cost the others their answers.
-            failure = failure or future.exception()
+            index = indices[future]
+            written[index] = "(failed)"
             if not future.exception():
-                done, index = future.result(), futures[future]
+                done = future.result()
                 row = {"text": done.text, "token_ids": done.token_ids, "finish_reason": done.finish_reason}
-                output.add(index, {"prompt": prompts[index][1], **row})
-            while shown < len(ordered) and ordered[shown].done():
-                ready = None if ordered[shown].exception() else ordered[shown].result()
-                answer = "(failed)" if not ready else ready.token_ids if ready.text is None else ready.text
-                _show(f"\n> {prompts[shown][1]}\n{answer}")
+                self._output.add(index, {"prompt": self._prompts[index][1], **row})
+                written[index] = done.token_ids if done.text is None else done.text
+            while shown in written:
+                show(f"\n> {self._prompts[shown][1]}\n{written.pop(shown)}")
                 shown += 1
-        output.finish()
-        _show(f"\n{generator.ranks.report()}")
-        if failure:
-            raise failure
+
+    def encode(self, name: str, task: str) -> None:
+        for label, prompt in self._prompts:
+            pair = task == "classify" and len(prompt) == 2 and all(isinstance(part, str) for part in prompt)
+            if not (isinstance(prompt, str) or pair):
+                raise UsageError(f"{label} must be a text{' or a pair of texts' * (task == 'classify')} to {task}.")
+        checkpoint = Checkpoint(name, self.checked)
+        if (task == "classify") != (kind := type(checkpoint.skeleton).__name__).endswith(_CLASSIFIER):
+            raise UsageError(f"A {kind} cannot {task}. Leave --task out.")
+        self._announce(checkpoint)
+        with Encoder(name, mode=self._arguments.mode, **self._options) as encoder:
+            method, column = (encoder.embed, "embedding") if task == "embed" else (encoder.classify, "logits")
+            for start in range(0, len(self._prompts), _ENCODED_AT_ONCE):
+                prompts = [prompt for _, prompt in self._prompts[start : start + _ENCODED_AT_ONCE]]
+                for index, (prompt, values) in enumerate(zip(prompts, method(prompts), strict=True), start):
+                    self._output.add(index, {"prompt": prompt, column: values.tolist()})
+                    show(f"\n> {prompt}\n{_glimpse(values)}")
+            self._finish(encoder.ranks)
+
+    def run_example(self, model: Any) -> None:
+        make_example = _function(self._arguments.example)
+        try:
+            example = make_example()
+        except Exception as error:
+            raise UsageError(f"{self._arguments.example} raised {type(error).__name__}: {first_line(error)}") from error
+        model = Checkpoint(model, self.checked) if isinstance(model, str) else model
+        self._announce(model)
+        with Orchestrator(model, **self._options) as ranks:
+            step = ranks.capture(example, batch=self._arguments.batch, mode=self._arguments.mode)
+            args, kwargs = unpack(example)
+            results = tree.flatten(step(*args, **kwargs))[1]
+            self._output.add(0, {"results": [result.tolist() for result in results]})
+            show("\n".join(map(_glimpse, results)))
+            self._finish(ranks)
+
+
+def _glimpse(values: Tensor, most: int = 6) -> str:
+    first = ", ".join(f"{value:.4g}" for value in values.flatten()[:most].tolist())
+    return f"{list(values.shape)}: {first}{', ...' * (values.numel() > most)}"

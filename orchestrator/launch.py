@@ -1,4 +1,4 @@
-"""Start the ranks, capture their graphs, answer prompts and print a report."""
+"""Start the ranks, capture their graphs, run prompts or an example through them and print a report."""
 
 import argparse
 import signal
@@ -14,6 +14,7 @@ from orchestrator_workers.protocol.errors import OrchestratorError, UsageError
 from .ladder import MODES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_REPEATED = ("--prompt", "--tp-plan", "--batch")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,7 +35,9 @@ def _parser() -> _Parser:
         "--timeout-s", type=float, default=60, help="how long a rank may get no further before it is stuck (default 60)"
     )
     add = parser.add_argument_group("model").add_argument
-    add("--model", help=f"a Hub id or a folder (default {DEFAULT_MODEL})")
+    add("--model", help=f"a Hub id, a folder or package.module:function (default {DEFAULT_MODEL})")
+    add("--task", choices=("generate", "embed", "classify"), help="by default, what the model's files say it is for")
+    add("--tp-plan", action="append", metavar="MODULE=STYLE", help="in place of the model's own plan; may be repeated")
     add("--dtype", help="float32, bfloat16 or float16 (default: the model's own)")
     add("--random-weights", action="store_true", help="run the model's shape; needs only its config.json")
     add("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
@@ -50,6 +53,9 @@ def _parser() -> _Parser:
     add("--top-k", type=int)
     add("--seed", type=int)
     add("--output", type=Path, metavar="FILE.jsonl", help="write each result as it arrives")
+    add = parser.add_argument_group("any other module, in place of prompts").add_argument
+    add("--example", metavar="package.module:function", help="returns the model's arguments, as a tuple or a dict")
+    add("--batch", action="append", type=int, metavar="SIZE", help="a bucket for dimension 0; may be repeated")
     return parser
 
 
@@ -58,13 +64,18 @@ def _from_config(path: Path) -> list[str]:
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path}: {error}") from error
+        raise UsageError(f"cannot be read: {getattr(error, 'strerror', error)}") from error
     words = []
     for key, value in table.items():
-        if key in ("prompts", "output") or (key == "model" and (path.parent / str(value)).is_dir()):
+        is_path = key in ("prompts", "output") or (key == "model" and (path.parent / str(value)).is_dir())
+        if is_path and isinstance(value, str):
             value = path.parent / Path(str(value)).expanduser()
         flag = f"--{key.replace('_', '-')}"
-        for item in value if isinstance(value, list) and key == "prompt" else [value]:
+        if flag == "--tp-plan" and isinstance(value, dict):
+            value = [f"{name}={style}" for name, style in value.items()]
+        if flag == "--config" or isinstance(value, dict) or (isinstance(value, list) and flag not in _REPEATED):
+            raise UsageError(f"{key} cannot be {value!r}.")
+        for item in value if isinstance(value, list) else [value]:
             words += [flag] * item if isinstance(item, bool) else [f"{flag}={item}"]
     return words
 
@@ -77,8 +88,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         defaults = _parser().parse_args(_from_config(given.config))
     except UsageError as error:
         raise UsageError(f"{given.config}: {error}") from error
-    if given.prompt or given.prompts:
-        defaults.prompt = defaults.prompts = None
+    for names in (("prompt", "prompts"), ("tp_plan",), ("batch",)):  # Or argparse would add to the file's lists.
+        if any(getattr(given, name) for name in names):
+            vars(defaults).update(dict.fromkeys(names))
     return _parser().parse_args(words, defaults)
 
 

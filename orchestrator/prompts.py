@@ -31,7 +31,7 @@ def read_prompts(path: Path) -> list[tuple[int, Any]]:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     try:
         return readers[path.suffix.lower()](text)
-    except (UsageError, csv.Error) as error:
+    except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
 
 
@@ -58,30 +58,44 @@ def _json_lines(text: str) -> list[tuple[int, Any]]:
 
 
 def _table(text: str) -> list[tuple[int, Any]]:
-    """The header says which separator is in use: only one splits it so that a column is named "prompt"."""
+    """The separator is the one with which the header has a column named "prompt", and every row fits the header."""
     if not text.strip(f"{_SEPARATORS} \n"):
         return []
     csv.field_size_limit(MOST_BYTES)
+    errors: list[UsageError] = []
     for separator in _SEPARATORS:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
-        rows = (row for row in reader if "".join(row).strip())
         try:
-            header = [cell.strip().lower() for cell in next(rows, [])]
-        except csv.Error:
-            continue
-        if name := next((name for name in _COLUMNS if name in header and name != "messages"), None):
-            break
-    else:
-        raise UsageError('the first row must be a header with a column named "prompt".')
+            if (prompts := _column(text, separator)) is not None:
+                return prompts
+        except UsageError as error:
+            errors.append(error)
+    raise errors[0] if errors else UsageError('the first row must be a header with a column named "prompt".')
+
+
+def _column(text: str, separator: str) -> list[tuple[int, Any]] | None:
+    """None if the header, split this way, names no prompts."""
+    spaced = f"{separator} " in text.lstrip().partition("\n")[0]
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=spaced, strict=True)
+    rows = (row for row in reader if "".join(row).strip())
+    try:
+        header = [cell.strip().lower() for cell in next(rows, [])]
+    except csv.Error:
+        return None
+    name = next((name for name in _COLUMNS if name in header and name != "messages"), None)
+    if name is None:
+        return None
     if header.count(name) > 1:
         raise UsageError(f'the header has two columns named "{name}".')
     prompts, column = [], header.index(name)
-    for row in rows:
-        if "".join(row[len(header) :]).strip():
-            raise UsageError(
-                f"line {reader.line_num} has more cells than the header. Quote a prompt that holds {separator!r}."
-            )
-        if column >= len(row) or not row[column].strip():
-            raise UsageError(f'line {reader.line_num} has nothing in the column "{name}".')
-        prompts.append((reader.line_num, row[column]))
+    try:
+        for row in rows:
+            if "".join(row[len(header) :]).strip():
+                raise UsageError(
+                    f"line {reader.line_num} has more cells than the header. Quote a prompt that holds {separator!r}."
+                )
+            if column >= len(row) or not row[column].strip():
+                raise UsageError(f'line {reader.line_num} has nothing in the column "{name}".')
+            prompts.append((reader.line_num, row[column]))
+    except csv.Error as error:
+        raise UsageError(f"line {reader.line_num} has a quote out of place ({error}).") from error
     return prompts

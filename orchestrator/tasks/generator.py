@@ -125,6 +125,8 @@ class _Request:
         self, tokenizer: Any, settings: Settings, meter: _Meter, on_text: Callable[[str], None] | None
     ) -> None:
         self.future: Future[Completion] = Future()
+        # `as_completed` and `wait` count a cancelled future as done only once it has been acknowledged.
+        self.future.add_done_callback(lambda future: future.cancelled() and future.set_running_or_notify_cancel())
         self._tokenizer, self._meter, self._on_text = tokenizer, meter, on_text
         self._stream = TextStream(tokenizer, settings.stop_strings) if on_text or settings.stop_strings else None
         self._tokens: list[int] = []
@@ -184,7 +186,7 @@ class Generator:
         check_sizes(max_batch=max_batch, max_prefill_tokens=max_prefill_tokens, cache_tokens=cache_tokens)
         if not isinstance(model, LanguageModel):
             model = LanguageModel(model, options_from(options), tokenizer, context)
-        self._model, self.tokenizer = model, model.tokenizer
+        self._model = model
         self.ranks = Orchestrator(model.model, **options)
         try:
             if model.limits is None:
@@ -203,6 +205,10 @@ class Generator:
         self._meter = _Meter(self._program, self.ranks.thread.fleet.router)
         self.ranks.describe_generation = self._meter.describe
         self._seeds = random.Random(self.ranks.seed)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._model.tokenizer
 
     @property
     def buckets(self) -> list[Bucket]:

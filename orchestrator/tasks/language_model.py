@@ -65,7 +65,10 @@ class Limits:
 def limits_of(model: Any) -> Limits:
     """Raises if the model cannot generate here."""
     if not isinstance(model, transformers.GenerationMixin) or model.config.is_encoder_decoder:  # type: ignore[attr-defined]
-        raise UsageError(f"A Generator needs a causal language model of transformers, not a {type(model).__name__}.")
+        raise UsageError(
+            f"Only a causal language model of transformers can generate, not a {type(model).__name__}. "
+            "Run any other module with Orchestrator.capture (--example)."
+        )
     support.check(model)
     asked = vars(model.generation_config)  # type: ignore[attr-defined]
     not_applied = [name for name, neutral in _NOT_APPLIED.items() if asked.get(name) not in (None, neutral, [])]

@@ -53,10 +53,18 @@ def test_gpt2_takes_its_heads_from_each_third_of_one_matrix():
     assert layout.cuts["transformer.h.0.attn.c_proj.weight"][2] == Cut(0, ((64, 80),))
 
 
+def test_each_expert_is_split_in_whole_groups_of_eight():
+    layout, experts = lay_out(tiny("mixtral", intermediate_size=40), None, 2), "model.layers.0.mlp.experts"
+    assert spans(layout, f"{experts}.gate_up_proj") == [((0, 24), (40, 64)), ((24, 40), (64, 80))]
+    assert spans(layout, f"{experts}.down_proj") == [((0, 24),), ((24, 40),)]
+
+
 def test_latent_attention_is_split_by_heads_though_its_projections_differ_in_width():
     sizes = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
     with torch.device("meta"):
-        layout = lay_out(tiny("deepseek_v3", num_key_value_heads=6, **sizes), None, 2)
+        model = tiny("deepseek_v3", num_key_value_heads=6, **sizes)
+    styles = {"q_b_proj": "colwise", "kv_b_proj": "colwise", "o_proj": "rowwise"}
+    layout = lay_out(model, {f"model.layers.*.self_attn.{name}": style for name, style in styles.items()}, 2)
     assert layout.attributes["model.layers.0.self_attn", "num_key_value_groups"] == [1, 1]
     assert spans(layout, "model.layers.0.self_attn.kv_b_proj.weight") == [((0, 72),), ((72, 144),)]
 

@@ -1,6 +1,6 @@
 """What a `Generator` does with requests, on a tiny model."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy
 import pytest
@@ -182,6 +182,7 @@ def test_cancelling_a_future_leaves_the_others_alone(generator, model):
     doomed, kept = generator.submit([[1], [2]], max_new_tokens=[CONTEXT, 30], ignore_eos=True)
     assert doomed.cancel()
     assert kept.result().token_ids == greedy(model, [2], 30)
+    assert not wait([doomed, kept], timeout=0).not_done
 
 
 def test_threads_each_get_their_own_results(cramped, model):

@@ -141,7 +141,7 @@ def _styles(model: nn.Module, given: Mapping[str, str] | None) -> dict[str, str]
             raise UsageError(f"The plan for {pattern!r} is {style!r}, which is none of {', '.join(sorted(_STYLES))}.")
         styles |= dict.fromkeys(matches, style)
     # Gemma 3n's own plan splits these feed-forward blocks, though they threshold on the mean of all their features.
-    whole = {name for name, module in model.named_modules() if not given and getattr(module, "activation_sparsity", 0)}
+    whole = set() if given else {name for name, m in model.named_modules() if vars(m).get("activation_sparsity")}
     split_up = (name for name in names if name in styles and _parent(name) not in whole)
     return {name: styles[name] for name in split_up if styles[name] not in _REPLICATED}
 
@@ -151,10 +151,21 @@ def _built_in_plan(model: nn.Module) -> dict[str, str]:
     own = _OWN_PLANS.get(getattr(getattr(model, "config", None), "model_type", ""))
     if own is None:
         # A head alone is no plan: every rank would run the whole body.
-        return from_model if any("*" in pattern for pattern in from_model) else {}
+        return _experts_plan(model) | from_model if any("*" in pattern for pattern in from_model) else {}
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
     head = {"lm_head": "colwise_gather_output", f"{prefix}wte": "embedding_rowwise"} if own is _GPT2 else {}
     return {prefix + pattern: style for pattern, style in own.items()} | head
+
+
+def _experts_plan(model: nn.Module) -> dict[str, str]:
+    """Newer plans leave the experts, which are most of such a model, to expert parallelism. We split each one."""
+    plan = {}
+    for name, module in model.named_modules():
+        kind = [vars(module).get(flag) for flag in ("has_gate", "is_concatenated", "has_bias", "is_transposed")]
+        plain = kind == [True, True, False, False] and not vars(module).get("has_post_expert_norm")
+        if plain and dict(module.named_parameters()).keys() == {"gate_up_proj", "down_proj"}:
+            plan |= {name: "moe_tp_experts", f"{name}.gate_up_proj": "packed_colwise", f"{name}.down_proj": "rowwise"}
+    return plan
 
 
 def _weight_and_dim(model: nn.Module, parameters: Mapping[str, nn.Parameter], name: str, style: str) -> tuple[str, int]:
@@ -179,7 +190,13 @@ def _spans(
     """Split the layers of one module, along whole heads if it has heads."""
     module = model.get_submodule(parent)
     parts = {name: _PARTS.get(layout.styles[name], 1) for name in widths}
-    spans = {name: split(width // parts[name], tp) for name, width in widths.items()}
+    # torch's grouped matrix product takes only rows that are a multiple of 16 bytes.
+    narrow = any(width // parts[name] % 8 or width // parts[name] < 8 * tp for name, width in widths.items())
+    step = 8 if layout.styles.get(parent) == "moe_tp_experts" and not narrow else 1
+    spans = {
+        name: [(start * step, stop * step) for start, stop in split(width // parts[name] // step, tp)]
+        for name, width in widths.items()
+    }
     inner = {name: width // parts[name] for name, width in widths.items() if layout.styles[name] in _PARTS}
     outer = [name for name in widths if layout.styles[name] == "rowwise"]
     head_width = _size(module, _HEAD_WIDTHS)
@@ -229,4 +246,5 @@ def _blocks(styles: Mapping[str, str], parameters: set[str]) -> list[str]:
 
     blocks = [holder(name, closers) for name in openers]
     blocks += [holder(name, openers) for name in closers if styles[name] not in ("embedding_rowwise", *SPLIT_INPUT)]
-    return list(dict.fromkeys(blocks))
+    # The sum over ranks is a hook around such a module, so the module's own `forward` does not give a whole tensor.
+    return list(dict.fromkeys(_parent(block) if block in closers else block for block in blocks))
