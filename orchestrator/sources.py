@@ -48,7 +48,7 @@ def locate(name: str | os.PathLike[str], options: Options) -> Path:
     if not folder.exists():
         raise UsageError(f"Unknown model {str(name)!r}: there is no such folder.")
     if not (folder / "config.json").is_file():
-        raise UsageError(f"{name} is not a model folder: there is no config.json in it.")
+        raise UsageError(f"{str(name)!r} is not a model folder: there is no config.json in it.")
     return folder
 
 

@@ -76,6 +76,8 @@ class DecoderProgram(Program):
         except (OrchestratorError, torch.OutOfMemoryError):
             raise
         except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
+            if "_Causal" in str(error):
+                raise unsupported("what its layers do to the attention mask") from error
             raise unsupported(f"what its layers do with their inputs ({type(error).__name__}: {error})") from error
         if not self._layers:
             raise unsupported("a model without attention layers")
