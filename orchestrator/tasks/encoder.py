@@ -59,7 +59,7 @@ class Encoder:
         if isinstance(model, (str, os.PathLike)):
             model = Checkpoint(model, checked)
             skeleton = model.skeleton
-            recipe = read_recipe(model.folder, None if checked.random_weights else lambda patterns: None)
+            recipe = read_recipe(model.folder, None if checked.random_weights else model.fetch)
             tokenizer = load_tokenizer(model.folder, checked.trust_remote_code) if tokenizer is None else tokenizer
         _check(skeleton)
         self._name, self.tokenizer = type(skeleton).__name__, tokenizer

@@ -16,7 +16,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-_PLAIN = (bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, types.NoneType)
+_PLAIN = {bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, types.NoneType}
 _UNSET: Any = object()
 _OURS = ("orchestrator", "orchestrator_workers")
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
@@ -79,16 +79,12 @@ class Attributes:
         return Attributes(tuple(self._code.values()), outside=self)
 
     def _visit(self, value: Any, place: _Place) -> list[tuple[Any, _Place]]:
-        if id(value) in self._seen:
-            return []
-        if isinstance(value, (dict, list, set, deque, tuple, numpy.ndarray)) and self._outside and place.path:
-            size = value.size if isinstance(value, numpy.ndarray) else len(value)
-            if size > _LARGEST_SETTING:
-                return []
-        if isinstance(value, _PLAIN):
+        if type(value) in _PLAIN or id(value) in self._seen or (self._outside and place.path and _is_data(value)):
             return []
         self._seen.add(id(value))
-        if isinstance(value, Tensor):
+        if isinstance(value, dict) and not value:  # Most of what a module holds.
+            self._dicts.append((place, value, {}))
+        elif isinstance(value, Tensor):
             self.tensors.append(value)
             if has_address(value):
                 self._tensors.append((place, value, value.data))
@@ -96,12 +92,12 @@ class Attributes:
             self._arrays.append((place, value, value.tobytes()))
         elif isinstance(value, dict):
             self._dicts.append((place, value, dict(value)))
-            inner = ((k, v) for k, v in value.items() if k not in _BOOKKEEPING and not isinstance(v, _PLAIN))
+            inner = [(k, v) for k, v in value.items() if type(v) not in _PLAIN and k not in _BOOKKEEPING]
             return [(item, place if key in _REGISTRIES else place.at(key)) for key, item in inner]
         elif isinstance(value, (list, set, deque, tuple)):
             if not isinstance(value, tuple):
                 self._collections.append((place, value, list(value)))
-            return [(item, place.at(index)) for index, item in enumerate(value) if not isinstance(item, _PLAIN)]
+            return [(item, place.at(index)) for index, item in enumerate(value) if type(item) not in _PLAIN]
         elif isinstance(value, nn.Module):
             self.modules[place.path] = value
             self._of_modules.update(id(vars(value).get(name)) for name in _REGISTRIES)
@@ -263,6 +259,11 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
+def _is_data(value: Any) -> bool:
+    size = len(value) if isinstance(value, (dict, list, set, deque, tuple)) else 0
+    return (value.size if isinstance(value, numpy.ndarray) else size) > _LARGEST_SETTING
+
+
 def _is_slot(value: Any) -> bool:
     return isinstance(value, types.MemberDescriptorType) and "__slots__" in vars(value.__objclass__)
 
@@ -293,4 +294,4 @@ def _equal(one: Any, other: Any) -> bool:
         return one is other
     if type(one) is tuple:
         return len(one) == len(other) and all(map(_equal, one, other))
-    return isinstance(one, _PLAIN) and bool(one == other)
+    return type(one) in _PLAIN and bool(one == other)

@@ -66,11 +66,13 @@ class ModuleProgram(Program):
     def follow_model(self) -> None:
         """Find the modules and the declared state, which may have been rebound since the last capture."""
         found = Attributes(self.root)
+        if any(map(nn.parameter.is_lazy, found.tensors)):
+            raise UsageError("The model has lazy layers without weights. Call it once, and then capture it.")
         self.modules = found.modules
         self.stand_ins = {module: forward for module in found.modules.values() if (forward := stand_in(module))}
         self.state = [_find_tensor(self.root, name) for name in self._state_names]
         self.written, self.hazard = set(), None
-        self._inference = any(not nn.parameter.is_lazy(t) and t.is_inference() for t in found.tensors)
+        self._inference = any(tensor.is_inference() for tensor in found.tensors)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], autocast: Autocast) -> Any:
         function = callable_of(self.root, self._method)

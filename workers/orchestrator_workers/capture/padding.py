@@ -31,7 +31,7 @@ class PaddingStudy:
         self._known: dict[tuple[int, ...], _Shapes | None] = {}
         self._fastest_s = math.inf
         # Cutting a call short can leave its indices pointing past the end, which a GPU would not survive.
-        indexed = any(not value.is_floating_point() for value in self._values)
+        indexed = any(value.dtype in (torch.int32, torch.int64) for value in self._values)
         self._careful = CheckedIndices if indexed and runner.device.type == "cuda" else nullcontext
 
     def paddable(self) -> frozenset[str]:

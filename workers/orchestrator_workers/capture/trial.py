@@ -162,12 +162,12 @@ class Trial:
         """Run it again. Operators that differ from run to run follow something that a graph would bake in."""
         if self._eager:
             return
-        changed = None
-        for _ in range(2):  # The very first run may have filled a cache outside the model.
+        changed, checkpoint = None, self.runner.checkpoint
+        self._settle()
+        for _ in range(2):  # The very first run may have filled a cache, in the model or outside it.
             assert self._first is not None
-            self._settle()
             seen = record(self.runner, self._example(), unread=self._first.volatile.values())
-            self.runner.checkpoint.restore()
+            checkpoint.restore_tensors() if self._settles else checkpoint.restore()
             self._object(seen.hazards)
             changed, self._first = seen.tape.first_difference(self._first.tape), replace(seen, result=None)
             if self.runner.group.everyone(changed is None):
@@ -229,7 +229,7 @@ class Trial:
             segments=len(names) + 1,
             error=error,
             replay_s=self._fastest(seen.seconds, lambda: runner.observe(replay, values).seconds),
-            eager_s=expected.seconds,
+            eager_s=self._fastest(expected.seconds, lambda: runner.eager(values).seconds),
             memory_bytes=bucket.graph.memory_bytes + sum(buffer.nbytes for buffer in bucket.inputs),
         )
         if runner.program.axes:
@@ -237,5 +237,5 @@ class Trial:
             self.findings = replace(self.findings, paddable=study.paddable(), rows=study.independent_rows())
 
     def _fastest(self, first_s: float, again: Callable[[], float]) -> float:
-        """The first replay of a small graph is mostly cold caches."""
+        """The first run of a small step is mostly cold caches."""
         return min(first_s, again(), again()) if self.runner.group.everyone(first_s < 0.01) else first_s

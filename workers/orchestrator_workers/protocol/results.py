@@ -35,7 +35,9 @@ class Outcome(NamedTuple):
             target.copy_(value)
         if self.rearranged:
             spec, parts = self.rearranged
-            tree.assign(arguments, tree.unflatten(spec, [tensors[p] if isinstance(p, int) else p for p in parts]))
+            device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
+            now = [tensors[part] if isinstance(part, int) else part.to(device) for part in parts]
+            tree.assign(arguments, tree.unflatten(spec, now))
 
 
 def watch_arguments(arguments: Any, by_value: bool) -> Callable[[], tuple[Any, Any, Any]]:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import io
+import marshal
 import os
 import pickle
 import pkgutil
@@ -29,6 +30,8 @@ def _send_by_value_unless_importable(module_name: str) -> None:
 
 class _CodePickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which our messages cite.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, (type, types.FunctionType)) and isinstance(value.__module__, str):
             _send_by_value_unless_importable(value.__module__)
         return super().reducer_override(value)
