@@ -101,8 +101,6 @@ class Step:
         eager_segments: bool = False,
         memory_budget_bytes: int = 1 << 30,
     ) -> None:
-        if compile or split_at:
-            raise UsageError("compile=True is not supported.")
         self._host, self._names, self._policy = host, names, Policy(mode, strict)
         self._replica: int | None = None
         self._budget = whole_number("memory_budget_bytes", memory_budget_bytes, 0)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from encoders import bert_folder
 from support import published
 

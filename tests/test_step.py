@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from modules import WIDTH, Around, Decode, Heads, Sandwich, agrees, assert_replayed, assert_same, hits, modes
 from torch import nn
 
+from modules import WIDTH, Around, Decode, Heads, Sandwich, agrees, assert_replayed, assert_same, hits, modes
 from orchestrator import Dim, Orchestrator, UsageError, current_rank, eager_on_graph
 
 PLAN = {

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
-from modules import WIDTH, Around, Batch, Decode, Pair, agrees, assert_replayed, assert_same, hits, mlp, modes
 from torch import nn
 
+from modules import WIDTH, Around, Batch, Decode, Pair, agrees, assert_replayed, assert_same, hits, mlp, modes
 from orchestrator import CaptureError, CaptureWarning, Dim, Orchestrator, RankError, UsageError, capture
 
 pytestmark = pytest.mark.filterwarnings("ignore::orchestrator.CaptureWarning")

@@ -9,11 +9,11 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from modules import WIDTH, Around, Decode, Heads, agrees, assert_replayed, assert_same, hits, mlp, modes
-from support import tiny
 from torch import nn
 
+from modules import WIDTH, Around, Decode, Heads, agrees, assert_replayed, assert_same, hits, mlp, modes
 from orchestrator import Dim, UsageError, capture
+from support import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::orchestrator.CaptureWarning", "ignore:.*nested tensors")
 
@@ -21,6 +21,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::orchestrator.CaptureWarning", "
 def weight_norm():
     with warnings.catch_warnings(action="ignore"):
         return nn.utils.weight_norm(nn.Linear(WIDTH, WIDTH))
+
+
+def traced():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.trace(mlp(), torch.randn(1, WIDTH))
 
 
 def in_inference_mode(self, x):
@@ -53,6 +58,7 @@ LAYERS = {
         nn.AdaptiveAvgPool2d(2),
     ),
     "weight norm": weight_norm,
+    "traced": traced,
     "parametrised": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)),
     "inference mode": lambda: Around(in_inference_mode),
     "autocast": lambda: Around(with_autocast),

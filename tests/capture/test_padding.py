@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from modules import WIDTH, Around, agrees, assert_replayed, hits, mlp, modes
 from torch import nn
 
+from modules import WIDTH, Around, agrees, assert_replayed, hits, mlp, modes
 from orchestrator import Dim, capture
 
 BATCH, SEQ = Dim("batch", [1, 4]), Dim("seq", [6, 12])

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import transformers
+
 from encoders import MINILM
 from modules import agrees, assert_replayed, assert_same
-from support import published
-
 from orchestrator import Dim, Orchestrator, capture
+from support import published
 
 WHISPER = {"d_model": 384, "encoder_layers": 4, "encoder_attention_heads": 6, "encoder_ffn_dim": 1536}
 # The class, and how the published shape differs from the default config.

@@ -5,9 +5,9 @@ import types
 
 import pytest
 import torch
-from modules import WIDTH, Around, agrees, assert_replayed, assert_same, hits, modes
 from torch import nn
 
+from modules import WIDTH, Around, agrees, assert_replayed, assert_same, hits, modes
 from orchestrator import capture
 
 pytestmark = pytest.mark.filterwarnings("ignore::orchestrator.CaptureWarning")

@@ -4,14 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
+
 from encoders import add_recipe, bert_folder, texts, word_tokenizer
 from modules import assert_same
-from safetensors.torch import save_file
-from support import published
-
 from orchestrator import Encoder, UsageError
 from orchestrator.tasks.recipe import read_recipe
 from orchestrator_workers.heads import POOLINGS
+from support import published
 
 POOLING = {"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True}
 DENSE = {"in_features": 64, "out_features": 20, "bias": True, "activation_function": "torch.nn.modules.activation.Tanh"}

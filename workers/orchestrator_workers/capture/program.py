@@ -29,6 +29,8 @@ class Program(ABC):
     """Each alters the model for the length of a block."""
     stand_ins: Mapping[nn.Module, Callable[..., Any]] = field(default_factory=dict)
     """A `forward` that a graph can repeat, for modules whose own it cannot."""
+    split_points: frozenset[str] = frozenset()
+    """Modules that are breaks under every plan."""
     eager_segments: bool = False
     pins_inputs: bool = False
     """The client leaves its inputs alone until the device has read them, so a call need not wait for that."""

@@ -1,5 +1,6 @@
 """Runs one bucket of a program in the ways that a transaction needs, each time from the same checkpoint."""
 
+import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,9 +28,9 @@ def planned(program: Program, plan: Plan) -> Iterator[None]:
             stack.enter_context(override(module, "forward", forward))
         for optimisation in program.optimisations if plan.optimised else ():
             stack.enter_context(optimisation())
-        for name in plan.breaks:
+        for name in plan.breaks | program.split_points:
             module = program.modules[name]
-            marked = as_break(module.forward, describe(type(module).forward, name))
+            marked = as_break(module.forward, describe(inspect.getattr_static(type(module), "forward"), name))
             stack.enter_context(override(module, "forward", marked))
         yield
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 def stand_in(module: nn.Module) -> Callable[..., Any] | None:
-    forward = None if "forward" in vars(module) else type(module).forward
+    forward = None if "forward" in vars(module) else inspect.getattr_static(type(module), "forward")
     if forward is nn.TransformerEncoder.forward and getattr(module, "mask_check", True):
         return partial(_encode, module)
     return partial(_decode, module) if forward is nn.TransformerDecoder.forward else None
