@@ -8,7 +8,10 @@ from orchestrator_workers.protocol.grid import Rank
 from orchestrator_workers.protocol.messages import Place
 
 ENVIRONMENT: Mapping[str, str] = {
-    # The controller watches the ranks. torch's own watchdogs would kill the healthy peer of a rank that failed.
+    # The controller watches the ranks. torch's own watchdogs would kill, or hold up, the healthy peer of a rank that
+    # failed. "Blocking wait" is what keeps the watchdog thread from starting; our collectives never call `wait`.
+    "TORCH_NCCL_BLOCKING_WAIT": "1",
+    "TORCH_FR_BUFFER_SIZE": "0",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",

@@ -1,7 +1,8 @@
 """Every private torch call, and every difference between the torch versions that we support."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -31,6 +32,62 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_function_modes(kind: type) -> Iterator[None]:
+    """Take one kind of mode out, wherever it is on the stack."""
+
+    def install(modes: list[Any]) -> None:
+        for _ in range(torch._C._len_torch_function_stack()):
+            torch._C._pop_torch_function_stack()
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+
+    before = torch.overrides._get_current_function_mode_stack()
+    install([mode for mode in before if not isinstance(mode, kind)])
+    try:
+        yield
+    finally:
+        install(before)
+
+
+def decompose(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """The operator as autograd would break it down; `op.decompose` prefers the compiler's Python versions."""
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def never_inline(function: Any) -> None:
+    """Have the compiler end its graph at a call of `function`, without importing the compiler."""
+    function._torchdynamo_disable = True
+
+
+@contextlib.contextmanager
+def compiler_settings(never_traced: Iterable[Any]) -> Iterator[None]:
+    """Frames of the `never_traced` functions, and all below them, run as they are."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+    from torch.fx.experimental import _config as shapes
+
+    for function in never_traced:
+        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    # Floats are baked in, as everywhere in a graph; left symbolic they would become tensors on the host. And a batch
+    # size that happens to equal a width must not be tied to it, or the next bucket would compile again.
+    with torch._dynamo.config.patch(recompile_limit=64, specialize_float=True), shapes.patch(use_duck_shape=False):
+        yield
+
+
+def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    # Eager's random numbers, so that verification can compare; and no helper processes, which would outlive a rank.
+    return compile_fx(graph, inputs, config_patches={"fallback_random": True, "compile_threads": 1})
+
+
+def compile_cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 
@@ -53,6 +110,15 @@ def borrow(tensor: torch.Tensor) -> torch.Tensor:
     storage = tensor.untyped_storage()
     loan = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     return tensor.new_empty(0).set_(loan, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+
+
+def launcher(graph: torch.cuda.CUDAGraph) -> Callable[[], None]:
+    """`graph.replay` without its Python wrapper."""
+    return functools.partial(torch._C._CUDAGraph.replay, graph)
+
+
+set_grad_enabled = torch._C._set_grad_enabled
+"""A tenth of the cost of `torch.no_grad()`."""
 
 
 def forget_cublas_workspaces() -> None:

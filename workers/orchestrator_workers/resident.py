@@ -84,7 +84,9 @@ class Resident:
     def _call(self, command: m.Call) -> m.Called:
         outcome = self._steps.run(command.program, command.bucket, wire.loads(command.payload))
         self._group.synchronize()
-        changed_module = (command.bucket is None or outcome.miss is not None) and self._steps.drop_if_stale()
+        bucket = None if command.bucket is None else self._engine.buckets.get(command.program, {}).get(command.bucket)
+        ran_python = bucket is None or bucket.plan.mode != "full" or outcome.miss is not None
+        changed_module = ran_python and self._steps.drop_if_stale()
         return m.Called(wire.dumps(outcome, answer=True) if self._group.rank.tp_rank == 0 else None, changed_module)
 
     def _refresh(self) -> None:

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, TypeVar, overload
 
-import torch
 from torch import Tensor
 
+from .. import compat
 from ..protocol import tree
 from .cpu import Diverged
 
@@ -54,6 +54,7 @@ def as_break(function: F, name: str) -> F:
         with handled_by(None):  # A break inside a break is just a call.
             return handler(Interruption(function, name, args, kwargs, _discards_result(sys._getframe(1))))
 
+    compat.never_inline(interrupting)
     return interrupting  # type: ignore[return-value]
 
 
@@ -136,9 +137,24 @@ class Break:
             if self._fields is not self.result:
                 object.__setattr__(self.result, "__class__", self._ordinary_class)
 
-    def replay(self, real: tuple[Sizes, Sizes] | None = None) -> None:
-        """In a padded step, `real` gives the shapes that eager would see: of the arguments, and of the results."""
-        self._run(*self._arguments, real)
+    def bind(self, real: tuple[Sizes, Sizes] | None) -> Callable[[], Any]:
+        """The call to replay. In a padded step, `real` gives eager's shapes: of the arguments, and of the results."""
+        args, kwargs = self._arguments
+        run = functools.partial(self._function, *args, **kwargs)
+        if real:
+            return functools.partial(self._run, args, kwargs, real)
+        if self._discarded:
+            return run
+        if self._spec[0] != "tensor":
+            return lambda: self._write_back(run(), None)
+        shape, dtype, copy = self.result.shape, self.result.dtype, self.result.copy_
+
+        def one_tensor() -> None:
+            result = run()
+            usual = type(result) is Tensor and result.shape == shape and result.dtype is dtype
+            copy(result) if usual else self._write_back(result, None)
+
+        return one_tensor
 
     def replay_on(self, call: Interruption, real: tuple[Sizes, Sizes] | None) -> Any:
         """The same, for the arguments of a run whose segments are eager."""
@@ -150,9 +166,11 @@ class Break:
             spec, tensors = tree.flatten((args, kwargs))
             args, kwargs = tree.unflatten(spec, list(map(trim, tensors, real[0])))
         result = self._function(*args, **kwargs)
-        if self._discarded:
-            return
-        spec, tensors = (self._spec, [result]) if self._is_tensor(result) else tree.flatten(result)
+        if not self._discarded:
+            self._write_back(result, real)
+
+    def _write_back(self, result: Any, real: tuple[Sizes, Sizes] | None) -> None:
+        spec, tensors = tree.flatten(result)
         if spec != self._spec:
             self._update_fields(result)
         for index, (buffer, tensor) in enumerate(zip(self._buffers, tensors, strict=True)):
@@ -163,9 +181,6 @@ class Break:
             if target is not buffer:
                 buffer.zero_()
             target.copy_(tensor)
-
-    def _is_tensor(self, result: Any) -> bool:
-        return type(result) is torch.Tensor and self._spec[0] == "tensor"
 
     def _update_fields(self, result: Any) -> None:
         changed = (

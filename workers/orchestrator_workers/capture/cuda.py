@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -21,6 +22,9 @@ forbid_syncs = False
 The switch is one for the whole process, so only a rank sets it: in the user's process it would hit other threads.
 """
 
+_invalidated: list[torch.cuda.CUDAGraph] = []
+"""torch's pinned-memory allocator goes on asking a graph whose capture was invalidated, so it must never be freed."""
+
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
@@ -31,7 +35,9 @@ class CudaPool:
     """A handle dies with its last graph or with a failed capture, and must then never be used again."""
 
     def __init__(self, handle: Any = None) -> None:
-        self.handle, self.graphs = handle or torch.cuda.graph_pool_handle(), 0
+        self.handle = handle or torch.cuda.graph_pool_handle()
+        self.graphs: Counter[Any] = Counter()
+        """By handle, since graphs outlive a renewal."""
 
     def renew(self) -> None:
         self.handle = torch.cuda.graph_pool_handle()
@@ -39,16 +45,17 @@ class CudaPool:
 
 class CudaSegment:
     def __init__(self, graph: torch.cuda.CUDAGraph, pool: CudaPool, tape: Tape, memory_bytes: int) -> None:
-        self.graph, self.replay, self.memory_bytes = graph, graph.replay, memory_bytes
+        self.graph, self.replay, self.memory_bytes = graph, compat.launcher(graph), memory_bytes
+        self._handle = pool.handle
         self._pool: CudaPool | None = pool
         self._in_use = list(tape.existing.values())
-        pool.graphs += 1
+        pool.graphs[pool.handle] += 1
 
     def reset(self) -> None:
         pool, self._pool, self._in_use = self._pool, None, []
         if pool:
-            pool.graphs -= 1
-            if not pool.graphs:
+            pool.graphs -= Counter([self._handle])
+            if self._handle == pool.handle and not pool.graphs[self._handle]:
                 pool.renew()
             self.graph.reset()
 
@@ -80,7 +87,11 @@ class CudaCapture:
         self._origin.wait_stream(self._outer)
         torch.cuda.set_stream(self._origin)
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool=self._pool.handle, capture_error_mode="thread_local")
+        try:
+            graph.capture_begin(pool=self._pool.handle, capture_error_mode="thread_local")
+        except RuntimeError:
+            self._repair(graph)
+            raise
         self._graph = graph
         for fork in self._forks:  # A break joined them; the model still thinks of them as forked.
             fork.wait_stream(self._origin)
@@ -94,6 +105,7 @@ class CudaCapture:
     def end(self, before_launch: Callable[[], None]) -> list[Any]:
         tape = self._recorder.tape
         graph = self._finish()
+        only_host_work = self._only_host_work and all(s.device.type == "cpu" for s in tape.existing.values())
         # Intermediates of earlier segments are in the pool, which stays mapped; holding them would only waste it.
         tape.existing = {n: s for n, s in tape.existing.items() if compat.storage_key(s) not in self._pooled}
         self._pooled |= set(map(compat.storage_key, tape.survivors().values()))
@@ -105,7 +117,7 @@ class CudaCapture:
         except BaseException:
             segment.reset()
             raise
-        return [segment, CpuSegment(tape, CpuPool())] if tape.ops and self._only_host_work else [segment]
+        return [segment, CpuSegment(tape, CpuPool())] if tape.ops and only_host_work else [segment]
 
     def abandon(self) -> None:
         """An open capture must be ended even though it is unwanted, or the stream stays unusable."""
@@ -132,17 +144,22 @@ class CudaCapture:
             with warnings.catch_warnings(action="ignore"):  # An empty segment is no mistake.
                 graph.capture_end()
         except RuntimeError:
-            self._open.close()
-            handle = self._pool.handle
-            self._pool.renew()
-            compat.abandon_pool(self._device, handle)
-            graph.reset()
-            prove_healthy(self._device)
+            self._repair(graph)
             raise
         finally:
             self._open.close()
             compat.forget_cublas_workspaces()
         return graph
+
+    def _repair(self, graph: torch.cuda.CUDAGraph) -> None:
+        """After CUDA itself has refused a capture."""
+        handle = self._pool.handle
+        self._pool.renew()
+        _invalidated.append(graph)
+        self._open.close()
+        compat.abandon_pool(self._device, handle)
+        graph.reset()
+        prove_healthy(self._device)
 
     def _watch_events(self) -> None:
         """Waiting for an event is how a stream joins a capture. An event of an ended segment has already happened."""

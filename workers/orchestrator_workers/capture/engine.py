@@ -16,6 +16,7 @@ from ..protocol.votes import Collective, Objection, Order, Phase, Shape, Vote
 from . import cuda
 from .bucket import Bucket
 from .checkpoint import Checkpoint
+from .compiling import CompiledProgram
 from .graph import new_pool, no_garbage_collection
 from .program import Program
 from .recorder import locate, one_at_a_time
@@ -90,7 +91,10 @@ class Engine:
         if order.phase is Phase.WARM_UP and not self.group.everyone(program.admitted):
             program.admit(min(order.plans, key=_size), self._checkpoint.restore)
             program.admitted = True
-        _STEPS[order.phase](self._trials[shape])
+        trial = self._trials[shape]
+        _STEPS[order.phase](trial)
+        if order.phase is Phase.WARM_UP and trial.runner.plan.optimised and isinstance(program, CompiledProgram):
+            program.warm_up(shape, trial.runner.call)
         self.group.synchronize()
         self._checkpoint.restore()
 

@@ -46,7 +46,8 @@ class BreakableGraph:
         self._device = None if device is None else torch.device(device)
         self._parts: list[Any] | None = None
         self._pool: Any = None
-        self.before_launch: Callable[[], None] = lambda: None
+        self._calls: list[Callable[[], Any]] = []
+        self.before_launch: Callable[[], None] | None = None
         """Called before a segment first runs, and after each break of a replay."""
 
     @property
@@ -78,11 +79,11 @@ class BreakableGraph:
             self._pool = pool if isinstance(pool, CpuPool) else CpuPool()
             backend = CpuCapture(recorder, self._pool)
         parts: list[Any] = []
-        self._parts = parts
+        self._parts, before_launch = parts, self.before_launch or (lambda: None)
 
         def interrupt(call: Interruption) -> Any:
             with recorder.deaf(), compat.unrecorded():
-                parts.extend(backend.end(self.before_launch))
+                parts.extend(backend.end(before_launch))
                 try:
                     parts.append(made := Break(call, backend.hold))
                 finally:
@@ -95,27 +96,35 @@ class BreakableGraph:
             backend.begin()
             with recorder.running(), handled_by(interrupt):
                 yield
-            parts.extend(backend.end(self.before_launch))
+            parts.extend(backend.end(before_launch))
             for made in self.breaks:
                 made.seal()
+            self._calls = self._schedule(())
             undo.pop_all()
 
     def replay(self, real: Sequence[tuple[Sizes, Sizes]] = ()) -> None:
         """`real` is for padded steps: for each break, the shapes of its arguments and results without the padding."""
         if self._parts is None:
             raise UsageError("This graph has not been captured, or has been reset.")
-        sizes = iter(real)
-        with torch.no_grad():
-            for part in self._parts:
-                if isinstance(part, Break):
-                    part.replay(next(sizes, None))
-                    self.before_launch()
-                else:
-                    part.replay()
+        grad = torch.is_grad_enabled()
+        compat.set_grad_enabled(False)
+        try:
+            for call in self._schedule(real) if real else self._calls:
+                call()
+        finally:
+            compat.set_grad_enabled(grad)
+
+    def _schedule(self, real: Sequence[tuple[Sizes, Sizes]]) -> list[Callable[[], Any]]:
+        sizes, calls = iter(real), []
+        for part in self._parts or ():
+            calls.append(part.bind(next(sizes, None)) if isinstance(part, Break) else part.replay)
+            calls += [self.before_launch] if self.before_launch and isinstance(part, Break) else []
+        return calls
 
     def reset(self) -> None:
         """Release everything, also when releasing one segment raises."""
         parts, self._parts, self._pool = self._parts or [], None, None
+        self._calls = []
         with ExitStack() as release:
             for part in parts:
                 if not isinstance(part, Break):

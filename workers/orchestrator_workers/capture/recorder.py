@@ -28,6 +28,13 @@ one_at_a_time = threading.RLock()
 """Recording patches a few functions for the whole process, and trial runs rewind its random generators."""
 
 
+class _Current(threading.local):
+    recorder: "Recorder | None" = None
+
+
+_current = _Current()
+
+
 @dataclass(frozen=True)
 class Hazard:
     what: str
@@ -86,9 +93,28 @@ class Recorder(compat.DispatchMode):
             if utilities:
                 capturing = utilities.is_cuda_stream_capturing
                 stack.enter_context(override(utilities, "is_cuda_stream_capturing", lambda: recording() or capturing()))
+            stack.enter_context(override(_current, "recorder", self))
             stack.enter_context(_HostReads(self))
             stack.enter_context(self)
             yield
+
+    @staticmethod
+    def current() -> "Recorder | None":
+        return _current.recorder
+
+    @property
+    def rehearsing(self) -> bool:
+        return self._names is not None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave torch's modes altogether: the compiler refuses to work under one, however idle."""
+        self.__exit__(None, None, None)
+        try:
+            with compat.without_function_modes(_HostReads):
+                yield
+        finally:
+            self.__enter__()
 
     @contextmanager
     def deaf(self) -> Iterator[None]:
@@ -111,11 +137,10 @@ class Recorder(compat.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_composite(
-            op
-        ):  # Autograd breaks these down, except in inference mode. Whole, they hide copies and reads.
+        # Autograd breaks these down, except in inference mode. Whole, they hide copies and reads.
+        if _is_composite(op):
             with self:
-                return op.decompose(*args, **kwargs)
+                return compat.decompose(op, args, kwargs)
         if op.is_view and op is not aten.lift_fresh.default:
             return op(*args, **kwargs)
         with torch._C.DisableTorchFunction():
@@ -230,6 +255,16 @@ class _HostReads(TorchFunctionMode):
         elif function in _HOST_READS or (function is Tensor.data_ptr and args[0].is_cpu):
             if not recorder.is_known(args[0]):
                 recorder.report(f"a tensor's values are read on the host (.{function.__name__}())")
+        elif function in (torch.tensor_split, Tensor.tensor_split):
+            if any(
+                isinstance(at, Tensor) and not recorder.is_known(at) for at in (*args[1:], *(kwargs or {}).values())
+            ):
+                recorder.report("tensor_split reads its indices on the host")
+        elif function is torch.nn.functional.one_hot:
+            # On the CPU it checks the ids on the host. A scatter refuses the same ids, inside the operator.
+            ids, classes = (*args, *(kwargs or {}).values(), -1)[:2]
+            if args and classes > 0 and ids.dtype == torch.int64:
+                return ids.new_zeros(*ids.shape, classes).scatter_(-1, ids[..., None], 1)
         elif function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], (list, tuple)):
             tensors = (item for item in leaves(args[0]) if isinstance(item, Tensor))
             if not all(map(recorder.is_known, tensors)):

@@ -103,5 +103,4 @@ class NcclLink:
     @staticmethod
     def _on_current_stream(operation: Any, *arguments: Any) -> None:
         arguments[-1].asyncOp = False
-        if (work := operation(*arguments)) is not None:
-            work.wait()
+        operation(*arguments)

@@ -10,6 +10,7 @@ from typing import Self
 
 _PACKAGE = Path(__file__).parents[1]
 _NOT_THE_MODEL = (f"{_PACKAGE}/", "<frozen")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _LIBRARY_FOLDERS = ("/torch/", "/transformers/utils/", "/triton/", "/numba/", "/orchestrator/")
 
 
@@ -43,13 +44,12 @@ class CaptureWarning(UserWarning):
 
 def source_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """`file:line` of the first frame that is the model's own code, or nothing."""
-    standard = sysconfig.get_path("stdlib")
     for frame, line in frames:
         file = frame.f_code.co_filename
         _, installed, inside = file.rpartition("-packages")
         if file.startswith(_NOT_THE_MODEL):
             continue
-        if inside.startswith(_LIBRARY_FOLDERS) if installed else file.startswith(standard):
+        if inside.startswith(_LIBRARY_FOLDERS) if installed else file.startswith(_STANDARD_LIBRARY):
             continue
         return f"{file}:{line}"
     return ""
