@@ -204,7 +204,7 @@ class Step:
                 with self._counting:
                     if miss := found.miss or outcome.miss:
                         self.misses[miss] += 1
-                    else:
+                    elif shape is not None:
                         program.hits[shape] += 1
             if not found.rows:
                 return outcomes[0].result

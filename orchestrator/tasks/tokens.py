@@ -50,7 +50,7 @@ class Tokenizing:
             item = self._recipe.prompt + item
             return item.lower() if self._recipe.lower_case else item
         item = item.tolist() if hasattr(item, "tolist") else item
-        parts = item if isinstance(item, (list, tuple)) else [None]
+        parts: Sequence[Any] = item if isinstance(item, (list, tuple)) else [None]
         if self._pairs and len(parts) == 2 and all(isinstance(part, str) for part in parts):
             return self._read(parts[0], place), parts[1].lower() if self._recipe.lower_case else parts[1]
         if not all(isinstance(part, Integral) for part in parts):

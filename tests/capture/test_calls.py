@@ -109,7 +109,7 @@ def ranks(device):
 
 @pytest.fixture(params=["in-process", "on a rank"])
 def host(request, device):
-    """`capture` takes the name of a member of the zoo, `eager` is a twin of the zoo, and `read` looks at the real one."""
+    """`capture` takes the name of a member of the zoo, `eager` is its twin, and `read` looks at the real zoo."""
     eager, x = zoo().to(device), lambda *rows: torch.randn(*rows, WIDTH, device=device)
     if request.param == "in-process":
         own = copy.deepcopy(eager)

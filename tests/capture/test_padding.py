@@ -108,6 +108,14 @@ def test_an_example_of_zeros_proves_nothing(device, x):
     assert not hits(step)
 
 
+def test_state_that_starts_as_zeros_proves_nothing(device, x):
+    module = Around(lambda self, x: x + self.rows[: len(x)].mul_(0.5), rows=torch.zeros(4, WIDTH)).to(device)
+    step = capture(module, (x(4),), batch=[4])
+    module.rows.fill_(1)
+    step(x(3))
+    assert module.rows[:, 0].tolist() == [0.5, 0.5, 0.5, 1]
+
+
 def test_what_an_earlier_call_left_never_reaches_a_later_one(device, x):
     module, axes = Around(masked_mean).to(device), {1: Dim("seq", [12])}
     step = capture(module, (x(2, 12), real(2, 12, device)), dynamic={0: axes, 1: axes})

@@ -9,6 +9,7 @@ from torch import nn
 
 from modules import WIDTH, Around, agrees, assert_replayed, assert_same, hits, modes
 from orchestrator import capture
+from orchestrator_workers import compat
 
 pytestmark = pytest.mark.filterwarnings("ignore::orchestrator.CaptureWarning")
 
@@ -199,3 +200,15 @@ def test_frozen_weights_may_be_packed(device):
     live, frozen = capture(module, (x,)), capture(module, (x,), frozen=True)
     agrees(frozen, module, x)
     assert not live.buckets[0].optimised and frozen.buckets[0].optimised == (device == "cpu")
+
+
+def test_a_read_that_no_recording_sees_fails_the_verification():
+    def hidden(self, x):
+        with compat.unrecorded():
+            first = float(x[0, 0])
+        return self.linear(x) * first
+
+    module = Around(hidden)
+    step = capture(module, (torch.randn(4, WIDTH),))
+    assert modes(step) == {"eager"} and "differs from eager" in step.buckets[0].reason
+    agrees(step, module, torch.randn(4, WIDTH))

@@ -70,7 +70,8 @@ class Attributes:
         pending = deque([(root, _Place("", ""))])
         while pending:
             pending.extend(self._visit(*pending.popleft()))
-        self._live, self._original = ([entry[side] for entry in self._tensors] for side in (1, 2))
+        self._live = [tensor for _, tensor, _ in self._tensors]
+        self._original = [original for _, _, original in self._tensors]
         self._addresses = list(map(Tensor.data_ptr, self._live))
         self._contents = _Contents([entry[1] for entry in (*self._dicts, *self._collections)], self._of_modules)
 
@@ -124,8 +125,8 @@ class Attributes:
             return []
         if not is_function:
             kinds = [kind for kind in code.__mro__ if _is_users(kind.__module__)]
-            names = [(kind, name) for kind in kinds for name in vars(kind) if name[:2] != "__" or name == "__call__"]
-            return self._watch({_Place(f"{kind.__name__}.{n}", ""): _Global(vars(kind), n) for kind, n in names})
+            members = [(kind, name) for kind in kinds for name in vars(kind) if name[:2] != "__" or name == "__call__"]
+            return self._watch({_Place(f"{kind.__name__}.{n}", ""): _Global(vars(kind), n) for kind, n in members})
         home = code.__globals__.get("__name__") or ""
         if self._outside and not _is_users(home):  # A break reads its variables afresh on every replay.
             return [] if home.partition(".")[0] in _OURS else [(getattr(code, "__wrapped__", None), place)]

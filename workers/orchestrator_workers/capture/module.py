@@ -51,7 +51,8 @@ def positional_names(model: Any, method: str) -> tuple[str, ...]:
 
 class ModuleProgram(Program):
     def __init__(self, model: Any, spec: ModuleSpec, device: torch.device, example: Example) -> None:
-        super().__init__(spec.buckets, {}, model, axes=spec.axes * example.pad, eager_segments=spec.eager_segments)
+        super().__init__(spec.buckets, {}, model, eager_segments=spec.eager_segments)
+        self.axes = spec.axes if example.pad else ()
         self._method, self._state_names, self._axes, self._device = spec.method, spec.state, spec.axes, device
         self._positional, self._autocast = example.positional, example.autocast
         self._head = None if example.head is None else example.head.to(device)

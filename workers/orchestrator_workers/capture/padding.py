@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ class PaddingStudy:
     """Every decision here is one that the replica's ranks share, since each run holds collectives."""
 
     def __init__(self, runner: Runner, bucket: Bucket) -> None:
-        self._runner, self._bucket, self._group = runner, bucket, runner.group
+        # State mostly starts as zeros, which would hide what padded rows do to it.
+        self._runner, self._bucket, self._group = replace(runner, state_offset=0.25), bucket, runner.group
         self._axes, self._top = runner.program.axes, dict(bucket.shape)
         self._values = runner.program.probe(bucket.shape, permute=False)
         self._known: dict[tuple[int, ...], _Shapes | None] = {}

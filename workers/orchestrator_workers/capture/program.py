@@ -54,7 +54,7 @@ class Program(ABC):
     def run(self, shape: Shape, inputs: Sequence[Tensor]) -> Any: ...
 
     def given(self, shape: Shape) -> list[Tensor] | None:
-        """The client's own example, if the one for this shape was made from it, and so may be one that eager rejects."""
+        """The client's own example, if the one for this shape is a resized copy, which eager might reject."""
         return None
 
     def plainly(self) -> AbstractContextManager[Any]:

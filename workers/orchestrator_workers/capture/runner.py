@@ -65,6 +65,8 @@ class Runner:
     judge: Judge
     state: dict[UntypedStorage, torch.dtype] = field(default_factory=dict)
     written_inputs: list[int] = field(default_factory=list)
+    state_offset: float = 0.0
+    """Is added to the floating-point state before each observation."""
 
     @property
     def device(self) -> torch.device:
@@ -77,6 +79,9 @@ class Runner:
         """Run on copies of `values`, note the outcome, and put everything back."""
         inputs = [value.clone() for value in values]
         try:
+            for storage, dtype in self.state.items() if self.state_offset else ():
+                if dtype.is_floating_point and dtype.itemsize > 1:
+                    as_bytes(storage).view(dtype).add_(self.state_offset)
             self.group.synchronize()
             start = time.perf_counter()
             spec, results = tree.flatten(run(inputs))

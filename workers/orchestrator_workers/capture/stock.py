@@ -1,4 +1,4 @@
-"""Stand-ins for the stock layers of `torch.nn` that read their masks on the host. They compute the same on the device."""
+"""Stand-ins for the layers of `torch.nn` that read their masks on the host. These do the same on the device."""
 
 import inspect
 from collections.abc import Callable
