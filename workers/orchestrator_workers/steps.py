@@ -49,9 +49,7 @@ class Steps:
         """`given` is the input tensors, or without a bucket `(args, kwargs, autocast)`. `shared` means in-process."""
         engine, program = self._engine, self._engine.programs[key]
         assert isinstance(program, ModuleProgram)
-        own = given
-        if bucket is None and any(tensor.device != engine.device for tensor in tree.flatten(given)[1]):
-            own = tree.map_tensors(lambda tensor: tensor.to(engine.device), given)
+        own = tree.on_device(given, engine.device) if bucket is None else given
         changes = tuple if shared and own is given else watch_arguments(own, by_value=bucket is None)
         try:
             if bucket is not None:

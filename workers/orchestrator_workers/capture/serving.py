@@ -33,7 +33,7 @@ def replay_or_run(
         if results is not None:
             return tree.unflatten(bucket.spec, [result.clone() for result in results] if copy else results), None
         miss = DIVERGED
-    program, inputs = engine.programs[key], [tensor.to(engine.device) for tensor in tensors]
+    program, inputs = engine.programs[key], tree.on_device(list(tensors), engine.device)
     with engine.group.checked([]):
         result = call_planned(program, shape, Plan("eager"), inputs)
     for tensor, moved in zip(tensors, inputs, strict=True):

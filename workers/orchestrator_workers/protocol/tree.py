@@ -115,6 +115,14 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return unflatten(spec, [change(tensor) for tensor in tensors])
 
 
+def on_device(value: Any, device: torch.device) -> Any:
+    """`value` itself if nothing has to move. A tensor that it holds twice is still one tensor afterwards."""
+    spec, tensors = flatten(value)
+    away = {id(tensor): tensor for tensor in tensors if tensor.device != device}
+    moved = {key: tensor.to(device) for key, tensor in away.items()}
+    return unflatten(spec, [moved.get(id(tensor), tensor) for tensor in tensors]) if moved else value
+
+
 def opaque_values(spec: Spec) -> list[Any]:
     """The parts that could not be looked into."""
     if spec[0] == "opaque":
