@@ -16,7 +16,7 @@ import transformers
 from orchestrator import launch
 from orchestrator.config import Options
 from orchestrator.tasks.language_model import LanguageModel
-from support import byte_tokenizer, greedy, published, saved, tiny
+from support import byte_tokenizer, greedy, saved, tiny
 
 ROOT = Path(__file__).parents[1]
 TOKENIZER = byte_tokenizer()
@@ -175,23 +175,24 @@ def test_any_other_module_runs_on_its_example(run):
     assert code == 2 and "--example" in err.splitlines()[-1]
 
 
-@pytest.mark.hub
-def test_an_embedding_model_embeds(run):
-    name, texts = published("sentence-transformers/all-MiniLM-L6-v2"), ["A cat.", "The train leaves at noon."]
-    code, _, err = run("--model", name, "--prompt", texts[0], "--prompt", texts[1], "--output", "out.jsonl")
+def bert(kind, folder):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "max_position_embeddings": 16}
+    model = kind(transformers.BertConfig(vocab_size=7, num_hidden_layers=1, initializer_range=0.3, **sizes)).eval()
+    (saved(model, folder) / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb")
+    return model, transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def test_an_encoder_embeds(run, here):
+    (model, tokenizer), texts = bert(transformers.BertModel, here / "bert"), ["a b b a", "b"]
+    code, _, err = run("--model", "bert", "--prompt", texts[0], "--prompt", texts[1], "--output", "out.jsonl")
     assert code == 0, err
-    model, tokenizer = transformers.AutoModel.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
     for row, text in zip(rows(), texts, strict=True):
         mean = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
-        torch.testing.assert_close(torch.tensor(row["embedding"]), mean / mean.norm(), atol=1e-5, rtol=0)
+        torch.testing.assert_close(torch.tensor(row["embedding"]), mean, atol=1e-4, rtol=0)
 
 
 def test_a_classifier_takes_texts_and_pairs(run, here):
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "max_position_embeddings": 32}
-    config = transformers.BertConfig(vocab_size=7, num_hidden_layers=1, initializer_range=0.3, **sizes)
-    model = transformers.BertForSequenceClassification(config).eval()
-    (saved(model, here / "bert") / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(here / "bert")
+    model, tokenizer = bert(transformers.BertForSequenceClassification, here / "bert")
     for prompt, texts in (('"a b"', ["a b"]), ('["a", "b a"]', ["a", "b a"])):
         (here / "in.jsonl").write_text(prompt)
         code, _, err = run("--model", "bert", "--prompts", "in.jsonl", "--output", "out.jsonl")
