@@ -159,7 +159,7 @@ def _built_in_plan(model: nn.Module) -> dict[str, str]:
 
 def _experts_plan(model: nn.Module) -> dict[str, str]:
     """Newer plans leave the experts, which are most of such a model, to expert parallelism. We split each one."""
-    plan = {}
+    plan: dict[str, str] = {}
     for name, module in model.named_modules():
         kind = [vars(module).get(flag) for flag in ("has_gate", "is_concatenated", "has_bias", "is_transposed")]
         plain = kind == [True, True, False, False] and not vars(module).get("has_post_expert_norm")
