@@ -48,6 +48,8 @@ class Options:
     """How long a busy rank may go without getting further before it counts as stuck."""
     threads: int | None = None
     """For each rank. By default, the cores are shared out."""
+    spare: bool = True
+    """For a Hub id or a folder, keep one idle process with the imports done, to replace a rank sooner."""
     random_weights: bool = False
     trust_remote_code: bool = False
     progress: bool = False

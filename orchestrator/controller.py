@@ -17,7 +17,7 @@ from . import sources, weights
 from .arguments import Dynamic
 from .captured import Captured
 from .config import Options, dtype_name
-from .executors.spawn import SpawnExecutor
+from .executors.spawn import SpawnExecutor, gpus
 from .fleet import Fleet
 from .progress import CaptureBar
 from .remote import FleetThread, RemoteHost, pack
@@ -69,6 +69,13 @@ class Orchestrator:
         plan = dict(tp_plan) if tp_plan else None
         self._fleet = Fleet(m.Source(origin, options.dtype, plan, weights_seed), options, starter, self.seed)
         self._fleet.bar = CaptureBar() if options.progress else None
+        if self._pretrained and options.spare:
+            kernels = "triton" if gpus(options) else "orchestrator_workers.kernels.cpu"
+            self._fleet.spare_imports = (
+                type(model.skeleton).__module__,
+                "orchestrator_workers.models.pretrained",
+                kernels,
+            )
         self.thread = FleetThread(self._fleet)
         self._close = weakref.finalize(self, _close, self.thread, parcel)
         self._steps: weakref.WeakKeyDictionary[Step, None] = weakref.WeakKeyDictionary()

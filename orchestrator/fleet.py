@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import zlib
 from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +36,8 @@ class Fleet:
         self.programs: dict[int, Captured] = {}
         self.asleep = False
         self.bar: CaptureBar | None = None
-        self._source, self._options, self._seed = source, options, seed
+        self.spare_imports: Sequence[str] = ()
+        self._source, self._options, self._seed, self._executor = source, options, seed, executor
         self._updates: list[tuple[wire.Parcel, frozenset[str]]] = []
         self._only_checked: list[wire.Parcel] = []
         self._checksum: int | None = None
@@ -68,6 +69,7 @@ class Fleet:
     async def start(self) -> None:
         self.begin(watch(self.replicas, self._options.timeout_s))
         await gather_all(map(self._bring_up, self.replicas))
+        self._keep_spare()
         checksums = {connection.loaded.checksum for connection in self.connections if connection.loaded}
         self.begin(self._keep_mending())
         if len(checksums) == 1 or None in checksums:
@@ -82,7 +84,7 @@ class Fleet:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(replica.close(grace_s=1.5) for replica in self.replicas))
+        await asyncio.gather(*(replica.close(grace_s=1.5) for replica in self.replicas), self._executor.close())
         for parcel, _ in self._updates:
             parcel.close()
 
@@ -246,6 +248,11 @@ class Fleet:
         if self.router.wanted or any(replica.fault for replica in self.live):
             self._needs_mending.set()
 
+    def _keep_spare(self) -> None:
+        if self.spare_imports and self._tasks:
+            with suppress(OSError):  # A replacement can still be started when it is needed.
+                self._executor.keep_spare(self.spare_imports)
+
     async def _keep_mending(self) -> None:
         while True:
             await self._needs_mending.wait()
@@ -271,6 +278,7 @@ class Fleet:
     async def _repair_all(self, need_one: bool = False) -> None:
         while broken := [replica for replica in self.live if replica.fault]:
             await gather_all(map(self._repair, broken))
+            self._keep_spare()
         if need_one and not self.live and (fault := self.replicas[0].abandoned):
             raise RankError(f"No replica is left. {fault.text()}", fault.rank)
 

@@ -1,7 +1,7 @@
 """What the controller needs of an executor."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from orchestrator_workers.protocol.grid import Rank
@@ -37,3 +37,8 @@ class Process(Protocol):
 
 class Executor(Protocol):
     async def start(self, rank: Rank) -> Process: ...
+
+    def keep_spare(self, modules: Sequence[str]) -> None:
+        """Have one idle process ready with these modules imported, for the next `start`."""
+
+    async def close(self) -> None: ...

@@ -10,6 +10,7 @@ import threading
 import time
 import types
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -56,12 +57,25 @@ class SpawnExecutor:
         devices = [f"cuda:{cards[index % len(cards)]}" if cards else "cpu" for index in range(ranks)]
         threads = options.threads or max(1, usable_cores() // ranks)
         self._places = [Place(device, threads, devices.count(device)) for device in devices]
+        self._spare: SpawnedProcess | None = None
         if 0 < len(cards) < ranks:
             message = f"{ranks} ranks share {len(cards)} GPU(s) and take turns. This is for checking, not for speed."
             warnings.warn(message, SharedGpuWarning, stacklevel=3)
 
     async def start(self, rank: Rank) -> "SpawnedProcess":
-        return SpawnedProcess(rank.name, self._places[rank.index])
+        spare, self._spare = self._spare, None
+        if spare and not spare.alive():
+            await spare.discard()
+        process = spare if spare and spare.alive() else SpawnedProcess(self._places[rank.index], ())
+        process.place = self._places[rank.index]
+        return process
+
+    def keep_spare(self, modules: Sequence[str]) -> None:
+        self._spare = self._spare or SpawnedProcess(self._places[0], tuple(modules))
+
+    async def close(self) -> None:
+        if self._spare:
+            await self._spare.discard()
 
 
 class _ScriptWithoutAFile(types.ModuleType):
@@ -81,7 +95,7 @@ class _ScriptWithoutAFile(types.ModuleType):
 
 
 class SpawnedProcess:
-    def __init__(self, name: str, place: Place) -> None:
+    def __init__(self, place: Place, preload: tuple[str, ...]) -> None:
         """Call it from a thread that outlives the rank: the kernel kills the child when this thread ends."""
         ours, theirs = zip(*(socket.socketpair() for _ in range(2)), strict=True)
         self.commands, self.control = ours
@@ -92,10 +106,8 @@ class SpawnedProcess:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(place.threads))
         quiet = {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}
-        arguments = (*theirs, stacks, os.getpid(), {**ENVIRONMENT, **threads, **quiet})
-        self._process = multiprocessing.get_context("spawn").Process(
-            target=main, args=arguments, name=name, daemon=True
-        )
+        arguments = (*theirs, stacks, os.getpid(), {**ENVIRONMENT, **threads, **quiet}, preload)
+        self._process = multiprocessing.get_context("spawn").Process(target=main, args=arguments, daemon=True)
         with _starting:
             script = sys.modules["__main__"]
             sys.modules["__main__"] = _ScriptWithoutAFile(script)
@@ -133,6 +145,12 @@ class SpawnedProcess:
             if code is not None:
                 self._process.close()
         return self._ending
+
+    async def discard(self) -> None:
+        """End a process that was never connected."""
+        await self.end()
+        self.commands.close()
+        self.control.close()
 
     def _last_words(self) -> str:
         with suppress(OSError):

@@ -48,10 +48,9 @@ def replays(count):
             x.add_(1)
 
     def returning():
-        y = x + 1
+        x.add_(1)
         for _ in range(count):
-            y = eager_on_graph(lambda t: t + 1)(y) + 1
-        x.copy_(y)
+            torch.add(eager_on_graph(lambda t: t.add_(1))(x), 1, out=x)
 
     body(in_place)
     ours, with_results, theirs = BreakableGraph(), BreakableGraph(), BreakableCUDAGraph()
@@ -82,14 +81,13 @@ def replays(count):
 
 def replay():
     print(f"Replay on {torch.cuda.get_device_name()}, microseconds")
-    print(
-        "breaks       ours  breakable-cuda-graphs  a bare loop  ours over the loop, a break  returning a tensor, a break"
-    )
+    print(f"{'':<43} our own cost of a break that returns")
+    print("breaks     ours  breakable-cuda-graphs  a bare loop  nothing  a tensor")
     for count in (1, 32, 128):
         us = fastest_us(replays(count))
         own, returned = ((us[name] - us["by hand"]) / count for name in ("ours", "returning"))
         print(
-            f"{count:>6} {us['ours']:>10.1f} {us['theirs']:>22.1f} {us['by hand']:>12.1f} {own:>28.2f} {returned:>28.2f}"
+            f"{count:>6} {us['ours']:>8.1f} {us['theirs']:>22.1f} {us['by hand']:>12.1f} {own:>8.2f} {returned:>9.2f}"
         )
 
 

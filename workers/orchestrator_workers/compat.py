@@ -65,7 +65,9 @@ def compiler_settings(never_traced: Iterable[Any]) -> Iterator[None]:
     """Frames of the `never_traced` functions, and all below them, run as they are."""
     from torch._dynamo.eval_frame import set_code_exec_strategy
     from torch._dynamo.types import FrameAction, FrameExecStrategy
-    from torch.fx.experimental import _config as shapes
+    from torch.fx.experimental import _config
+
+    shapes: Any = _config
 
     for function in never_traced:
         set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))

@@ -2,13 +2,14 @@
 
 import ctypes
 import faulthandler
+import importlib
 import os
 import signal
 import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -49,7 +50,12 @@ class Monitor:
 
 
 def main(
-    commands: socket.socket, control: socket.socket, stacks: Connection, parent: int, environment: Mapping[str, str]
+    commands: socket.socket,
+    control: socket.socket,
+    stacks: Connection,
+    parent: int,
+    environment: Mapping[str, str],
+    preload: Sequence[str],
 ) -> None:
     # The kernel ends this process with its parent, even while native code holds the interpreter lock.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -67,6 +73,9 @@ def main(
 
     from .worker import Worker
 
+    for name in preload:
+        with suppress(ImportError):
+            importlib.import_module(name)
     code = 1
     try:
         Worker(Channel(commands), monitor).serve()

@@ -108,7 +108,7 @@ class Break:
         self._shapes = [tuple(tensor.shape) for tensor in tree.flatten(self._arguments)[1]]
         result = call.run()
         # Copies, because the function may return a weight, its argument or a buffer that it reuses.
-        self.result = None if self._discarded else tree.map_tensors(Tensor.clone, result)
+        self.result: Any = None if self._discarded else tree.map_tensors(Tensor.clone, result)
         self._spec, self._buffers = tree.flatten(self.result)
         self._reads: set[Any] | None = None
         self._fields: dict[Any, Any] | None = None

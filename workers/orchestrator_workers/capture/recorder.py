@@ -262,7 +262,8 @@ class _HostReads(TorchFunctionMode):
                 recorder.report("tensor_split reads its indices on the host")
         elif function is torch.nn.functional.one_hot:
             # On the CPU it checks the ids on the host. A scatter refuses the same ids, inside the operator.
-            ids, classes = (*args, *(kwargs or {}).values(), -1)[:2]
+            given: list[Any] = [*args, *(kwargs or {}).values(), -1]
+            ids, classes = given[:2]
             if args and classes > 0 and ids.dtype == torch.int64:
                 return ids.new_zeros(*ids.shape, classes).scatter_(-1, ids[..., None], 1)
         elif function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], (list, tuple)):
