@@ -101,6 +101,61 @@ def test_what_mixes_positions_gets_graphs_for_exact_shapes(device, x, name):
     assert dict(step.misses) == {"padding it would change the result": 2}
 
 
+INTEGER_MIXERS = {
+    "least": lambda self, ids: ids - ids.min(),
+    "greatest": lambda self, ids: ids / ids.amax(0),
+    "mean": lambda self, ids: ids - ids.float().mean(0),
+    "a rare id": lambda self, ids: ids * (ids == 77).any(),
+    "a count": lambda self, ids: ids + (ids == 77).sum(),
+    "attention": lambda self, ids: (ids.float() @ ids.float().T / 100).softmax(1) @ ids.float(),
+}
+
+
+@pytest.mark.parametrize("name", INTEGER_MIXERS)
+def test_integer_rows_that_mix_in_a_way_the_example_hides(device, name):
+    module = Around(INTEGER_MIXERS[name]).to(device)
+    step = capture(module, (torch.tensor([[0, 3, 5]], device=device),), batch=[1, 4])
+    ids = torch.arange(51, 78, device=device).view(9, 3)
+    for rows in (ids, ids[:3], -ids[:3]):
+        agrees(step, module, rows)
+
+
+def test_integer_positions_that_mix_in_a_way_the_example_hides(device):
+    module = Around(lambda self, ids: (ids > 0).all(1)).to(device)
+    step = capture(module, (torch.arange(6, device=device)[None],), dynamic={0: {1: Dim("seq", [8])}})
+    agrees(step, module, torch.ones(1, 5, dtype=torch.long, device=device))
+
+
+BRANCHES = {
+    "shape": lambda self, x: -x if x.shape[0] == 77 else x * 1,
+    "size": lambda self, x: -x if x.size(0) * 2 - 4 in (150, 152) else x * 1,
+    "len": lambda self, x: -x if 70 < len(x) < 80 else x * 1,
+    "remainder": lambda self, x: x * 1 if x.size()[0] % 77 else -x,
+    "beyond the buckets": lambda self, x: -x if x.shape[0] > 500 else x * 1,
+}
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_on_a_size_among_too_many_to_try(device, x, name):
+    module = Around(BRANCHES[name]).to(device)
+    step = capture(module, (x(4),), batch=[200])
+    for rows in (77, 539):
+        agrees(step, module, x(rows))
+    assert "len" not in globals()
+
+
+def test_harmless_comparisons_of_sizes_leave_padding_and_splitting_on(device, x):
+    def checked(self, x):
+        assert x.shape[1] == WIDTH and len(x) > 0
+        return self.linear(x)
+
+    module = Around(checked).to(device)
+    step = capture(module, (x(4),), batch=[WIDTH])
+    for rows in (3, 3 * WIDTH):
+        agrees(step, module, x(rows))
+    assert_replayed(step)
+
+
 def test_an_example_of_zeros_proves_nothing(device, x):
     module = Around(lambda self, x: x * x.abs().mean(0)).to(device)
     step = capture(module, (x(4) * 0,), batch=[4])

@@ -212,3 +212,10 @@ def test_a_read_that_no_recording_sees_fails_the_verification():
     step = capture(module, (torch.randn(4, WIDTH),))
     assert modes(step) == {"eager"} and "differs from eager" in step.buckets[0].reason
     agrees(step, module, torch.randn(4, WIDTH))
+
+
+def test_a_module_that_is_given_another_class(device):
+    module, x = nn.Sequential(nn.ReLU()), torch.randn(2, 4, device=device)
+    step = capture(module, (x,))
+    module[0].__class__ = nn.Tanh
+    agrees(step, module, x)

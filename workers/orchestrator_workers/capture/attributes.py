@@ -73,6 +73,7 @@ class Attributes:
         self._live = [tensor for _, tensor, _ in self._tensors]
         self._original = [original for _, _, original in self._tensors]
         self._addresses = list(map(Tensor.data_ptr, self._live))
+        self._classes = list(map(type, self.modules.values()))
         self._contents = _Contents([entry[1] for entry in (*self._dicts, *self._collections)], self._of_modules)
 
     def surroundings(self) -> "Attributes":
@@ -159,6 +160,9 @@ class Attributes:
                 changed = [key for key in live | before if not _equal(live.get(key, _UNSET), before.get(key, _UNSET))]
                 found += [place.at(key).change(live.get(key)) for key in changed]
             found += [p.change(live) for p, live, old in self._collections if not _equal(tuple(live), tuple(old))]
+        if list(map(type, self.modules.values())) != self._classes:
+            pairs = zip(self.modules.items(), self._classes, strict=True)
+            found += [_Place(name, name).at("__class__").change() for (name, m), kind in pairs if type(m) is not kind]
         addresses = list(map(Tensor.data_ptr, self._live))
         if addresses != self._addresses or not all(map(Tensor.is_set_to, self._live, self._original)):
             for (place, tensor, original), now, then in zip(self._tensors, addresses, self._addresses, strict=True):
@@ -179,6 +183,9 @@ class Attributes:
         for _, holder, value in self._variables:
             if value is not _UNSET and _read(holder) is not value:
                 holder.cell_contents = value
+        for module, kind in zip(self.modules.values(), self._classes, strict=True):
+            if type(module) is not kind:
+                module.__class__ = kind
         for _, array, data in self._arrays:
             if array.tobytes() != data:
                 array[...] = numpy.frombuffer(data, array.dtype).reshape(array.shape)

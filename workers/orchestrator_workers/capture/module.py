@@ -72,7 +72,7 @@ class ModuleProgram(Program):
         self.modules = found.modules
         self.stand_ins = {module: forward for module in found.modules.values() if (forward := stand_in(module))}
         self.state = [_find_tensor(self.root, name) for name in self._state_names]
-        self.written, self.hazard = set(), None
+        self.written, self.hazard, self.mixes_rows = set(), None, False
         self._inference = any(tensor.is_inference() for tensor in found.tensors)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], autocast: Autocast) -> Any:

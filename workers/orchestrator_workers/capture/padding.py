@@ -12,8 +12,10 @@ from torch import Tensor
 
 from ..protocol import tree
 from .bounds import CheckedIndices
+from .branches import Branches
 from .breaks import Interruption, handled_by
 from .bucket import Bucket, Padding, SizeRule
+from .reductions import Reduction
 from .runner import Observation, Runner
 from .verification import distance
 
@@ -25,19 +27,22 @@ _Shapes = list[list[tuple[int, ...]]]
 class PaddingStudy:
     """Every decision here is one that the replica's ranks share, since each run holds collectives."""
 
-    def __init__(self, runner: Runner, bucket: Bucket) -> None:
+    def __init__(self, runner: Runner, bucket: Bucket, reductions: Sequence[Reduction]) -> None:
         # State mostly starts as zeros, which would hide what padded rows do to it.
         self._runner, self._bucket, self._group = replace(runner, state_offset=0.25), bucket, runner.group
         self._axes, self._top = runner.program.axes, dict(bucket.shape)
         self._values = runner.program.probe(bucket.shape, permute=False)
         self._known: dict[tuple[int, ...], _Shapes | None] = {}
         self._fastest_s = math.inf
+        self._reductions, self._branches = reductions, Branches(self._top)
+        self._rows = next((axis.name for axis in self._axes if axis.axis == 0), None)
         # Cutting a call short can leave its indices pointing past the end, which a GPU would not survive.
         indexed = any(value.dtype in (torch.int32, torch.int64) for value in self._values)
         self._careful = CheckedIndices if indexed and runner.device.type == "cuda" else nullcontext
 
     def paddable(self) -> frozenset[str]:
         """The dimensions that pad safely, alone and together. The bucket is left with their rules."""
+        self._eager({}, self._branches)
         top = self._shapes({})
         if top is None:
             return frozenset()
@@ -46,6 +51,9 @@ class PaddingStudy:
         for name, size in self._top.items():
             below = [dict(other)[name] for other in self._runner.program.buckets if dict(other)[name] < size]
             sizes = range(max(below, default=0) + 1, size)
+            rows = name == self._rows
+            if sizes and not self._group.everyone(not any(r.could_show_padding(size, rows) for r in self._reductions)):
+                continue
             # Eager may refuse the smallest sizes, and then so must we.
             if sizes and self._shapes({name: sizes[0]}) is None:
                 sizes = sizes[bisect.bisect(sizes, False, key=lambda n: self._shapes({name: n}) is not None) :]
@@ -58,21 +66,25 @@ class PaddingStudy:
             if sizes and not (self._could_show(name) and all(map(self._survives, samples))):
                 continue
             # Python may branch on any one size. Where runs cost little, none is left to chance.
-            rest = [{name: n} for n in sizes if {name: n} not in samples]
-            cheap = self._group.everyone(len(rest) * self._fastest_s < _EVERY_SIZE_S and len(rest) <= _MOST_SIZES)
-            if not cheap or all(self._survives(real, poisoned=False) for real in rest):
+            rest = [n for n in sizes if {name: n} not in samples]
+            if not self._group.everyone(len(rest) * self._fastest_s < _EVERY_SIZE_S and len(rest) <= _MOST_SIZES):
+                rest = self._of_any_rank(self._branches.edges(name, sizes) & set(rest))
+            if len(rest) <= _MOST_SIZES and all(self._survives({name: n}, poisoned=False) for n in rest):
                 accepted = self._bucket.padding
         self._bucket.pad_by(accepted)
         return frozenset(accepted.least)
 
     def independent_rows(self) -> tuple[str, tuple[int, ...]] | None:
         """The dimension along which a call may be cut into several, and its axis in each result."""
-        name = next((axis.name for axis in self._axes if axis.axis == 0), None)
+        name, program = self._rows, self._runner.program
         if name is None or not self._group.everyone(not self._bucket.stateful and not self._bucket.written_inputs):
             return None
         size = self._top[name]
+        program.mixes_rows |= any(reduction.mixes_rows(size) for reduction in self._reductions)
+        if not self._group.everyone(not program.mixes_rows):
+            return None
         # Two buckets' worth of different rows in one eager call, against one replay for each.
-        halves = [self._values, self._runner.program.probe(self._bucket.shape)]
+        halves = [self._values, program.probe(self._bucket.shape)]
         along = {axis.tensor: axis.axis for axis in self._axes if axis.name == name}
         halves[1] = [
             value.flip(along[i]) * (-1 if value.is_floating_point() and value.min() < 0 else 1)
@@ -83,9 +95,13 @@ class PaddingStudy:
         joined = [
             torch.cat(pair, along[i]) if i in along else pair[0] for i, pair in enumerate(zip(*halves, strict=True))
         ]
+        # A comparison that also follows the doubled size is about the rows, and not about an axis that is as long.
+        suspects, doubled = self._branches.beyond(name, size), Branches({name: 2 * size})
+        watched = not self._group.everyone(not suspects)
         with self._careful():
-            expected = self._group.attempt(lambda: self._runner.eager(joined))
-        if expected is None or not self._could_show(name):
+            expected = self._group.attempt(lambda: self._run(joined, doubled if watched else None))
+        alike = self._group.everyone(not suspects & doubled.beyond(name, size))
+        if expected is None or not alike or not self._could_show(name):
             return None
         parts = self._group.attempt(lambda: [self._replayed(half, 0) for half in halves])
         if parts is None:
@@ -103,6 +119,19 @@ class PaddingStudy:
         agrees, _ = self._runner.compare(Observation(parts[0].spec, results, []), expected, joined)
         return (name, tuple(axis for (axis,) in axes)) if agrees else None
 
+    def _of_any_rank(self, sizes: set[int]) -> list[int]:
+        shared: list[int] = []
+        while len(shared) <= _MOST_SIZES and (size := self._group.least(min(sizes, default=math.inf))) < math.inf:
+            shared.append(int(size))
+            sizes = sizes - {size}
+        return shared
+
+    def _run(self, values: Sequence[Tensor], branches: Branches | None) -> Observation:
+        program = self._runner.program
+        modules = program.modules.values()
+        code = [program.root, *modules, *(value for module in modules for value in vars(module).values())]
+        return self._runner.eager(values, branches.watching(code) if branches else None)
+
     def _could_show(self, name: str) -> bool:
         """Real values that all equal the padding would pass any test."""
         axes = [axis for axis in self._axes if axis.name == name]
@@ -114,7 +143,7 @@ class PaddingStudy:
             values[axis.tensor] = values[axis.tensor].narrow(axis.axis, 0, real.get(axis.name, self._top[axis.name]))
         return [value.contiguous() for value in values]
 
-    def _eager(self, real: Mapping[str, int]) -> Observation | None:
+    def _eager(self, real: Mapping[str, int], branches: Branches | None = None) -> Observation | None:
         breaks: _Shapes = []
 
         def interrupt(call: Interruption) -> Any:
@@ -125,9 +154,11 @@ class PaddingStudy:
 
         def run() -> Observation:
             with handled_by(interrupt), self._careful():
-                return self._runner.eager(self._cut(real))
+                return self._run(self._cut(real), branches)
 
         seen = self._group.attempt(run)
+        if seen is None and branches:  # The model may insist on plain integers.
+            return self._eager(real)
         self._fastest_s = min(self._fastest_s, seen.seconds if seen else math.inf)
         self._known[self._key(real)] = [_shapes_in(seen.results), *breaks] if seen else None
         return seen
@@ -181,7 +212,11 @@ class PaddingStudy:
             return False
         poisons = [0, min(large, 1e4), -min(large, 1e4)] if large and poisoned else [0]
         runs = self._group.attempt(lambda: [self._replayed(values, poison) for poison in poisons])
-        if runs is None or not all(self._runner.compare(run, expected, values)[0] for run in runs):
+        if runs is None:
+            return False
+        if not all(self._runner.compare(run, expected, values)[0] for run in runs):
+            # Integer rows are only ever permuted, so the test for splitting cannot see a statistic of them.
+            self._runner.program.mixes_rows |= real.keys() == {self._rows}
             return False
         # The same kernels on the same real values give the same bits. That shows a leak too small for any tolerance,
         # unless the step does not even repeat itself.
@@ -201,7 +236,7 @@ class PaddingStudy:
 
 
 def _shapes_in(value: Any) -> list[tuple[int, ...]]:
-    return [tuple(tensor.shape) for tensor in tree.flatten(value)[1]]
+    return [tuple(map(int, tensor.shape)) for tensor in tree.flatten(value)[1]]
 
 
 def _spread(sizes: range) -> list[int]:

@@ -58,6 +58,7 @@ def check_plan(shard: Shard, group: Group, run: Callable[[], Any], restore: Call
         ]
         error = distance(*zip(*pairs, strict=True)) if pairs else 0
         if not Judge(group).accepts(error, whole, partial(results, name, True)):
+            error = -group.least(-error)  # This rank's own may be none.
             raise UsageError(
                 f"The tp plan changes the result of {name or 'the model'} (error {error:.2g}). Between a colwise layer "
                 "and its rowwise layer, the model may only work on each feature, or each head, by itself."

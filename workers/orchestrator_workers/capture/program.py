@@ -41,6 +41,8 @@ class Program(ABC):
     admitted: bool = False
     written: set[UntypedStorage] = field(default_factory=set)
     failed_while_recorded: bool = False
+    mixes_rows: bool = False
+    """Some bucket has shown it. The smallest, which are tested last, often cannot."""
 
     @abstractmethod
     def example(self, shape: Shape) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,10 +93,13 @@ class Runner:
         finally:
             self.checkpoint.restore()
 
-    def eager(self, values: Sequence[Tensor]) -> Observation:
-        plain = Plan("eager", breaks=self.plan.breaks)
+    def eager(self, values: Sequence[Tensor], within: AbstractContextManager[Any] | None = None) -> Observation:
+        def run(inputs: list[Tensor]) -> Any:
+            with within or ExitStack():
+                return call_planned(self.program, self.shape, Plan("eager", breaks=self.plan.breaks), inputs)
+
         with self.program.plainly():
-            return self.observe(lambda inputs: call_planned(self.program, self.shape, plain, inputs), values)
+            return self.observe(run, values)
 
     def compare(self, seen: Observation, expected: Observation, values: Sequence[Tensor]) -> tuple[bool, float]:
         """Whether `seen` matches what eager gave for `values`, on every rank, and its error on this one."""

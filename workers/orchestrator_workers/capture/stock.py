@@ -31,7 +31,8 @@ def _encode(
     if nests and mask is None and src_key_padding_mask is not None:
         # If all padding is at the end of its row, eager packs the rest into a nested tensor and unpacks with zeros.
         padded = src_key_padding_mask != 0
-        x = x.masked_fill((padded & (padded[:, 1:] >= padded[:, :-1]).all())[..., None], 0)
+        gaps = (padded[:, 1:] < padded[:, :-1]).sum()  # Counted, because padded rows provably add nothing to a sum.
+        x = x.masked_fill((padded & (gaps == 0))[..., None], 0)
     return x if self.norm is None else self.norm(x)
 
 

@@ -17,6 +17,7 @@ from .bucket import Bucket
 from .graph import BreakableGraph, Pool
 from .padding import PaddingStudy
 from .recorder import Hazard
+from .reductions import Reduction, reductions
 from .rehearsal import Recording, attribute_hazards, choose_breaks, holding_results, record
 from .runner import Observation, Runner
 from .verification import distance
@@ -43,6 +44,7 @@ class Trial:
         self._settles = False
         """The first call builds a cache in the model's attributes, which later calls only read."""
         self._first: Recording | None = None
+        self._reductions: list[Reduction] = []
 
     def _example(self) -> list[Tensor]:
         """The static inputs, with the example's values."""
@@ -62,6 +64,9 @@ class Trial:
         self._note_effects(seen, inputs)
         if self._eager:
             return
+        if resized := sorted({axis.tensor for axis in runner.program.axes}):
+            results = None if seen.breaks else tree.flatten(seen.result)[1]
+            self._reductions = reductions(seen.tape, [inputs[index] for index in resized], results)
         hazards = seen.hazards
         if not runner.group.everyone(not seen.changes):
             hazards += self._unsettled(seen, inputs)
@@ -233,7 +238,7 @@ class Trial:
             memory_bytes=bucket.graph.memory_bytes + sum(buffer.nbytes for buffer in bucket.inputs),
         )
         if runner.program.axes:
-            study = PaddingStudy(runner, bucket)
+            study = PaddingStudy(runner, bucket, self._reductions)
             self.findings = replace(self.findings, paddable=study.paddable(), rows=study.independent_rows())
 
     def _fastest(self, first_s: float, again: Callable[[], float]) -> float:
