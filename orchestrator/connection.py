@@ -42,8 +42,8 @@ class Connection:
         self.bucket: Shape | None = None
         """The one that it is working on."""
         self.moved_at = self.waiting_at = 0.0
-        self.condemned = False
-        """It was found stuck. Asking for its stacks may wake it, but what it says then no longer counts."""
+        self.heard = self.condemned = False
+        """Condemned once it is found stuck. Asking for its stacks may wake it, but what it says no longer counts."""
         self._pending: dict[int, Callable[[m.Answer], None]] = {}
         self._ending: asyncio.Task[None] | None = None
 
@@ -74,6 +74,7 @@ class Connection:
             self._control.write(encode(message))
 
     def _receive(self, message: Any) -> None:
+        self.heard = True
         if isinstance(message, m.Pong):
             self.waiting_at = time.monotonic() if message.waiting else 0
             self.moved_at = time.monotonic() if message.moved else self.moved_at

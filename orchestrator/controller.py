@@ -4,18 +4,16 @@ import os
 import secrets
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import fields
 from typing import Any, Self
 
 from orchestrator_workers.protocol import messages as m
 from orchestrator_workers.protocol import wire
-from orchestrator_workers.protocol.errors import OrchestratorError, UsageError
+from orchestrator_workers.protocol.errors import UsageError
 from orchestrator_workers.protocol.votes import spell
 
 from . import sources, weights
 from .arguments import Dynamic
-from .captured import Captured
 from .config import Options, dtype_name
 from .executors.spawn import SpawnExecutor, gpus
 from .fleet import Fleet
@@ -103,7 +101,8 @@ class Orchestrator:
         host = RemoteHost(self.thread, self)
         more.update(method=method, batch=batch, dynamic=dynamic, mode=mode, compile=compile, strict=strict)
         step = Step(host, names, example, **more)
-        weakref.finalize(host, _forget, self.thread, host.programs).atexit = False
+        # A step that nobody holds any more gives its graphs back.
+        weakref.finalize(host, self.thread.forget, host.programs).atexit = False
         self._steps[step] = None
         return step
 
@@ -131,7 +130,7 @@ class Orchestrator:
 
     @property
     def pids(self) -> dict[str, int]:
-        return {connection.name: connection.process.pid for connection in self._fleet.connections}
+        return {name: pid for replica in self._fleet.live for name, pid in replica.pids.items()}
 
     def report(self) -> Report:
         ranks = []
@@ -160,10 +159,3 @@ def _close(thread: FleetThread, parcel: wire.Parcel | None) -> None:
     thread.close()
     if parcel:
         parcel.close()
-
-
-def _forget(thread: FleetThread, programs: list[Captured]) -> None:
-    """A step that nobody holds any more gives its graphs back."""
-    with suppress(OrchestratorError):
-        for program in programs:
-            thread.start(lambda program=program: thread.fleet.forget(program))  # type: ignore[misc]

@@ -124,6 +124,7 @@ class Fleet:
                 self._only_checked = [kept for kept, _ in self._updates if kept is parcel or kept in self._only_checked]
             else:
                 await self._tell_all(m.UpdateWeights(parcel.address))
+                await self._repair_all(need_one=True)
 
     async def sleep(self) -> None:
         async with self._exclusive():
@@ -343,8 +344,10 @@ class Fleet:
             return
         assert deal.failure
         shape, fault = deal.failure
-        if shape is None or first_try or not (lower := step_down(standings[shape], [Objection(fault)], program.policy)):
+        if shape is None or first_try:
             raise deal.error()
-        program.held, program.start_from = False, standings | {shape: lower}
+        # With nothing to step down to, the next call tries the whole capture again, and fails alone if it must.
+        lower = step_down(standings[shape], [Objection(fault)], program.policy)
+        program.held, program.start_from = False, standings | {shape: lower} if lower else None
         self.router.wanted.add(program)
         self._stir()

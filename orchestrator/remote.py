@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import replace
@@ -62,11 +62,19 @@ class FleetThread:
 
     def add(self, spec: m.ModuleSpec | m.DecoderSpec, policy: Policy) -> Captured:
         stop = asyncio.Event()
+        future = self.start(lambda: self.fleet.add(spec, policy, stop))
         try:
-            return self.run(lambda: self.fleet.add(spec, policy, stop))
-        except KeyboardInterrupt:
+            return self.wait(future)
+        except (KeyboardInterrupt, UsageError):
             self.post(stop.set)
+            # It may be too late to roll back, and then nobody would own the graphs.
+            future.add_done_callback(lambda _: self.forget([] if future.exception() else [future.result()]))
             raise
+
+    def forget(self, programs: list[Captured]) -> None:
+        with suppress(OrchestratorError):  # They went with the ranks.
+            for program in programs:
+                self.start(partial(self.fleet.forget, program))
 
     def submit(self, *jobs: Job) -> None:
         self.post(self.fleet.router.submit, jobs)

@@ -24,6 +24,8 @@ class Replica:
     def __init__(self, ranks: Sequence[Rank], executor: Executor, timeout_s: float) -> None:
         self.ranks, self.index, self._executor, self._timeout_s = ranks, ranks[0].dp_rank, executor, timeout_s
         self.connections: list[Connection] = []
+        self.pids: dict[str, int] = {}
+        """A dead rank keeps its entry until its replacement has started."""
         self.serving = False
         self.fault: Fault | None = None
         """Why the present group broke."""
@@ -126,6 +128,7 @@ class Replica:
     async def _start(self, rank: Rank) -> Connection:
         connection = Connection(rank, await self._executor.start(rank), self._on_event)
         await asyncio.shield(connection.open())
+        self.pids[rank.name] = connection.process.pid
         self.connections = sorted([*self.connections, connection], key=lambda other: other.rank.index)
         return connection
 

@@ -55,12 +55,14 @@ def locate(name: str | os.PathLike[str], options: Options) -> Path:
 class Checkpoint:
     """A model folder, or one revision of a Hub model. The weights are downloaded last, once all else is in order."""
 
-    def __init__(self, name: str | os.PathLike[str], options: Options, causal: bool = False) -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], options: Options, causal: bool = False, base: bool = False
+    ) -> None:
         from orchestrator_workers.models import pretrained  # It imports transformers, which a plain module never needs.
 
         self.name, self.folder = str(name), locate(name, options)
         self._on_hub, self._fetched = _on_hub(name), False
-        self.source = Pretrained(str(self.folder), options.random_weights, options.trust_remote_code, causal)
+        self.source = Pretrained(str(self.folder), options.random_weights, options.trust_remote_code, causal, base)
         self.skeleton = pretrained.skeleton(self.source, None)
         lay_out(self.skeleton, options.tp_plan, options.tp)
 

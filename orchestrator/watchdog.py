@@ -29,6 +29,8 @@ async def watch(replicas: Sequence[Replica], timeout_s: float) -> None:
             if stuck := _stuck(busy, replica, timeout_s):
                 stuck.condemned = True
                 everyone = [connection for other in replicas for connection in other.connections if connection.alive]
+                # A process that has said nothing yet may not have its signal handler, and would die of the signal.
+                everyone = [connection for connection in everyone if connection.heard]
                 stacks = await asyncio.gather(*(connection.process.stacks() for connection in everyone))
                 detail = "\n".join(f"Stacks of {c.name}:\n{text}" for c, text in zip(everyone, stacks, strict=True))
                 stuck.end(Fault(stuck.name, f"stuck: it got no further in {timeout_s:g} s (timeout_s)", detail=detail))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,5 +35,5 @@ def _read_path(path: Path, like: Pretrained) -> Any:
     if path.is_dir():
         from orchestrator_workers.models import pretrained  # It imports transformers, which a state dict never needs.
 
-        return pretrained.stored_weights(Pretrained(str(path), False, like.trust_remote_code, like.causal))
+        return pretrained.stored_weights(replace(like, folder=str(path)))
     return load_file(path) if path.suffix == ".safetensors" else torch.load(path, map_location="cpu", weights_only=True)

@@ -151,6 +151,11 @@ class Net(nn.Module):
     def noisy(self, x):
         return self.trap(x) + torch.rand_like(x)
 
+    def pick(self, x, rows):
+        """Each rank looks at one of the rows, so a bad one fails on a single rank, between two collectives."""
+        hidden = self._block(x)
+        return self._block(hidden + 0 * hidden[rows[dist.get_rank() if dist.is_initialized() else 0, None]])
+
     def with_break(self, x):
         return self._block(eager_on_graph(self.trap.forward)(self._block(x)))
 

@@ -44,7 +44,7 @@ def test_generations_are_finished_elsewhere_and_peers_keep_their_process(generat
 
 def test_upkeep_waits_for_generations_and_refreshes_the_merged_weights(generator):
     ranks, old, new = generator.ranks, tiny("llama"), tiny("llama", seed=1)
-    graphs = graph_set(ranks)
+    graphs, pids = graph_set(ranks), ranks.pids
 
     def expected(model):
         return [greedy(model, prompt, 8) for prompt in PROMPTS]
@@ -58,6 +58,7 @@ def test_upkeep_waits_for_generations_and_refreshes_the_merged_weights(generator
     assert tokens(generator.generate(PROMPTS, max_new_tokens=8)) == expected(new)
 
     ranks.sleep()
+    ranks.sleep()
     held = ranks.report().ranks[0]
     assert held.graphs == 0
     assert held.device == "cpu" or held.weight_bytes == 0
@@ -65,7 +66,7 @@ def test_upkeep_waits_for_generations_and_refreshes_the_merged_weights(generator
         generator.generate(PROMPTS, max_new_tokens=1)
     ranks.update_weights(old.state_dict())
     ranks.wake()
-    assert graph_set(ranks) == graphs
+    assert (graph_set(ranks), ranks.pids) == (graphs, pids)
     assert tokens(generator.generate(PROMPTS, max_new_tokens=8)) == expected(old)
     assert ranks.report().generation.replayed_share == 1
 

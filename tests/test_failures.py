@@ -170,6 +170,30 @@ def test_a_rank_that_raises_between_collectives_while_serving_frees_its_peers(ra
     assert replaced(ranks, before) == []
 
 
+def test_a_rank_that_fails_inside_a_replay_never_pairs_one_call_with_another(ranks, model):
+    step, before = ranks.capture((X, torch.zeros(2, dtype=torch.int64)), method="pick"), ranks.pids
+    with pytest.raises(RankError):
+        ranks.apply(lambda module: 1 / 0)
+    good, bad = torch.tensor([1, 2]), torch.tensor([1, 99])
+    futures = [step.on(1).submit(X + i, rows) for i, rows in enumerate((bad, good, good))]
+    assert futures[0].exception().rank == VICTIM
+    for i in (1, 2):
+        torch.testing.assert_close(futures[i].result(), model.pick(X + i, good))
+    assert replaced(ranks, before) == []
+
+
+def test_a_strict_step_that_a_replacement_cannot_capture_fails_alone(ranks, script, model):
+    step = ranks.capture((X,), batch=[4], strict=True)
+    script.arm("raise", VICTIM, "capture", times=99)
+    os.kill(ranks.pids[VICTIM], signal.SIGKILL)
+    wait_for(lambda: script.fired >= 2)
+    assert graph_set(ranks) == []
+    with pytest.raises(CaptureError, match="planted"):
+        step(X[:4])
+    script.disarm()
+    check(step, model)
+
+
 def test_calls_in_flight_survive_a_death(ranks, script, model):
     step, before = ranks.capture((X,), batch=[4], method="with_break"), ranks.pids
     script.arm("exit", VICTIM)
@@ -234,6 +258,7 @@ def test_upkeep_is_safe_while_calls_are_in_flight(ranks, model, script):
         ranks.update_weights(weights.state_dict())
         check(step, weights, rows=[8])
         ranks.reset()
+        ranks.sleep()
         ranks.sleep()
         assert graph_set(ranks) == []
         ranks.wake()

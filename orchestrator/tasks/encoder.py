@@ -57,7 +57,7 @@ class Encoder:
             raise UsageError("tokenizer must be a tokenizer, such as AutoTokenizer.from_pretrained(name), not a name.")
         skeleton, recipe = model, Recipe()
         if isinstance(model, (str, os.PathLike)):
-            model = Checkpoint(model, checked)
+            model = Checkpoint(model, checked, base=True)
             skeleton = model.skeleton
             recipe = read_recipe(model.folder, None if checked.random_weights else model.fetch)
             tokenizer = load_tokenizer(model.folder, checked.trust_remote_code) if tokenizer is None else tokenizer

@@ -1,7 +1,9 @@
 """`BreakableGraph`, and breaks inside captured steps, on both back ends."""
 
 import gc
+from collections import OrderedDict
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -83,7 +85,16 @@ class Fields:
     count: int
 
 
+@dataclass(slots=True)
+class Slots:
+    tensor: torch.Tensor
+    count: int
+
+
 WRAPPINGS = {
+    "slots": (Slots, lambda r: r.tensor, lambda r: r.count),
+    "namespace": (lambda t, n: SimpleNamespace(tensor=t, count=n), lambda r: r.tensor, lambda r: r.count),
+    "nested": (lambda t, n: (t, OrderedDict(count=n)), lambda r: r[0], lambda r: r[1]["count"]),
     "tuple": (lambda t, n: (t, None, [t * 0]), lambda r: r[0], None),
     "dict": (lambda t, n: {"tensor": t, "count": n}, lambda r: r["tensor"], lambda r: r["count"]),
     "object": (Fields, lambda r: r.tensor, lambda r: r.count),
@@ -133,6 +144,60 @@ def test_a_result_that_is_thrown_away_may_change(x):
     x.fill_(5)
     graph.replay()
     assert (sums, y.tolist()) == ([6, 20], [10] * 4)
+
+
+def grows_a_list(x):
+    total, features = eager_on_graph(sum), [x + 1]
+    for _ in range(2):
+        features.append(total(features) * 2)
+    return features[-1]
+
+
+def sets_a_field(x):
+    scale, context = eager_on_graph(lambda t, context: t * context.layer), SimpleNamespace()
+    for context.layer in (2, 3):
+        x = scale(x + 1, context)
+    return x
+
+
+def maps(x):
+    results = []
+    results.extend(map(eager_on_graph(torch.neg), [x, x + 1]))
+    return results[0] * results[1]
+
+
+def autocasts(x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return eager_on_graph(torch.matmul)(x[:, None] + 1, x[None]) * 2
+
+
+@pytest.mark.parametrize("body", [grows_a_list, sets_a_field, maps, autocasts])
+def test_a_break_is_called_again_as_it_was_called_at_the_capture(x, body):
+    graph, y = captured(lambda: body(x))
+    x.fill_(5)
+    graph.replay()
+    assert torch.equal(y, body(x))
+
+
+def test_a_break_that_starts_to_return_its_argument_is_not_written_through_silently(x):
+    def body():
+        hidden = x + 1
+        y = eager_on_graph(lambda t: t if t[0] > 2 else t * 2)(hidden)
+        return y.add_(1) + hidden
+
+    graph, _ = captured(body)
+    x.fill_(5)
+    with pytest.raises(OrchestratorError, match="its own argument"):
+        graph.replay()
+
+
+def test_what_a_break_does_to_an_object_lasts_in_padded_calls_too(device):
+    log, note = [], eager_on_graph(lambda t, log: log.append(len(t)) or t * 2)
+    module = Reader(lambda self, t: note(t + 1, log) + 1)
+    step = capture(module, (torch.randn(8, 2, device=device),), batch=[8], strict=True)
+    for rows in (8, 5, 3):
+        step(torch.randn(rows, 2, device=device))
+    assert (log[-3:], step.misses) == ([8, 5, 3], {})
 
 
 def test_writing_back_never_touches_a_tensor_that_the_break_only_returned(x):

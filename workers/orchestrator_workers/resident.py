@@ -131,7 +131,8 @@ class Resident:
         for tensor in Attributes(self._model).tensors:
             if tensor.is_cuda and (storage := tensor.untyped_storage()) not in self._asleep:
                 self._asleep[storage] = as_bytes(storage).cpu()
-        self._asleep |= {t.untyped_storage(): t.untyped_storage().nbytes() for t in disposable if t is not None}
+        for storage in (tensor.untyped_storage() for tensor in disposable if tensor is not None):
+            self._asleep.setdefault(storage, storage.nbytes())
         for storage in self._asleep:
             storage.resize_(0)
         self._engine.give_back_memory()

@@ -2,18 +2,21 @@
 
 import dis
 import functools
+import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, TypeVar, overload
 
+import torch
 from torch import Tensor
 
 from .. import compat
 from ..protocol import tree
 from .cpu import Diverged
+from .handover import Argument, Result
 
 F = TypeVar("F", bound=Callable[..., Any])
 Sizes = Sequence[Sequence[int]]
@@ -26,7 +29,10 @@ class Interruption:
         self.function, self.name, self.args, self.kwargs, self.discarded = function, name, args, kwargs, discarded
 
     def run(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+        result = self.function(*self.args, **self.kwargs)
+        # The caller's bytecode can mislead, as when `map` makes the call, so tensors are always kept.
+        self.discarded = self.discarded and not tree.flatten(result)[1]
+        return result
 
 
 class _Current(threading.local):
@@ -86,66 +92,51 @@ def break_graph() -> None:
 
 
 def _discards_result(caller: FrameType) -> bool:
-    following = (dis.opname[code] for code in caller.f_code.co_code[caller.f_lasti + 2 :: 2])
-    return next((name for name in following if name not in ("CACHE", "CALL")), "") == "POP_TOP"
+    following = [dis.opname[code] for code in caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 64 : 2]]
+    current, *rest = (name for index, name in enumerate(following) if name != "CACHE" or not index)
+    return rest[current == "PRECALL" :][:1] == ["POP_TOP"]  # Python 3.11 spells a call as PRECALL and then CALL.
 
 
 def trim(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor if tensor.shape == tuple(shape) else tensor[tuple(map(slice, shape))]
 
 
+def _addresses(tensors: Iterable[Tensor]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
 class Break:
     """A captured break. The next segment reads the buffers that hold its first result, so later results go there."""
 
     def __init__(self, call: Interruption, hold: Callable[[Tensor], Tensor]) -> None:
-        self.name, self._function, self._discarded = call.name, call.function, call.discarded
-
-        def held(value: Any) -> Any:
-            """Anything but a tensor stays the caller's own object, so that the break may change it."""
-            return hold(value) if isinstance(value, Tensor) else value
-
-        self._arguments = tuple(map(held, call.args)), {key: held(value) for key, value in call.kwargs.items()}
-        self._shapes = [tuple(tensor.shape) for tensor in tree.flatten(self._arguments)[1]]
+        self.name, self._function = call.name, call.function
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            self._function = torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False)(self._function)
+        self._args = [Argument(value, hold) for value in call.args]
+        self._kwargs = {key: Argument(value, hold) for key, value in call.kwargs.items()}
+        self.containers = [argument for argument in (*self._args, *self._kwargs.values()) if argument.may_change]
+        self._given = _addresses(tree.flatten((call.args, call.kwargs))[1])
         result = call.run()
+        self._discarded, self._aliased = call.discarded, self._given & _addresses(tree.flatten(result)[1])
         # Copies, because the function may return a weight, its argument or a buffer that it reuses.
-        self.result: Any = None if self._discarded else tree.map_tensors(Tensor.clone, result)
-        self._spec, self._buffers = tree.flatten(self.result)
-        self._reads: set[Any] | None = None
-        self._fields: dict[Any, Any] | None = None
-        self._ordinary_class = type(self.result)
-        if not self._discarded:
-            self._watch_fields()
+        copied = tree.map_tensors(Tensor.clone, result)
+        self._touched, self._aliases_matter = self._given | _addresses(tree.flatten(copied)[1]), False
+        self._result = Result(copied, lambda: _current.handler is not None)
+        self.result, self.seal = self._result.value, self._result.seal
 
-    def _watch_fields(self) -> None:
-        """A plain field may change between replays, unless the captured code reads it and so may bake it in."""
-        fields = self.result if type(self.result) is dict else getattr(self.result, "__dict__", None)
-        if isinstance(self.result, (Tensor, tuple, list, dict)) and type(self.result) is not dict:
-            return
-        if not fields or all(isinstance(value, Tensor) for value in fields.values()) or self._spec[0] == "plain":
-            return
-        self._reads = set()
-        if type(self.result) is dict:
-            self.result = self._fields = _WatchedDict(fields, self._reads)
-        elif self._spec[0] == "object":
-            self._fields = fields
-            object.__setattr__(self.result, "__class__", _watched_class(type(self.result), self._reads))
-
-    def seal(self) -> None:
-        """The capture has ended: what is read from now on is not baked in."""
-        if self._reads is not None:
-            self._baked = set(self._reads)
-            if self._fields is not self.result:
-                object.__setattr__(self.result, "__class__", self._ordinary_class)
+    def note_writes(self, addresses: set[int]) -> None:
+        """Once later code writes to an argument or the result, it matters whether the two are the same tensor."""
+        self._aliases_matter |= not addresses.isdisjoint(self._touched)
 
     def bind(self, real: tuple[Sizes, Sizes] | None) -> Callable[[], Any]:
         """The call to replay. In a padded step, `real` gives eager's shapes: of the arguments, and of the results."""
-        args, kwargs = self._arguments
+        if real or any(argument.frozen for argument in self.containers):
+            return lambda: self._run(*self._arguments(), real)
+        args, kwargs = self._arguments()
         run = functools.partial(self._function, *args, **kwargs)
-        if real:
-            return functools.partial(self._run, args, kwargs, real)
         if self._discarded:
             return run
-        if self._spec[0] != "tensor":
+        if type(self.result) is not Tensor or self._aliases_matter:
             return lambda: self._write_back(run(), None)
         shape, dtype, copy = self.result.shape, self.result.dtype, self.result.copy_
 
@@ -161,19 +152,32 @@ class Break:
         self._run(call.args, call.kwargs, real)
         return self.result
 
+    def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        return [argument.get() for argument in self._args], {key: own.get() for key, own in self._kwargs.items()}
+
     def _run(self, args: Any, kwargs: Any, real: tuple[Sizes, Sizes] | None) -> None:
-        if real and [tuple(shape) for shape in real[0]] != self._shapes:
-            spec, tensors = tree.flatten((args, kwargs))
-            args, kwargs = tree.unflatten(spec, list(map(trim, tensors, real[0])))
-        result = self._function(*args, **kwargs)
+        shapes = iter(real[0] if real else ())
+
+        def unpadded(value: Any) -> Any:
+            """An argument without padding stays itself, so that what the break does to it lasts."""
+            spec, tensors = tree.flatten(value)
+            cut = [trim(tensor, next(shapes, tensor.shape)) for tensor in tensors]
+            return value if all(map(operator.is_, cut, tensors)) else tree.unflatten(spec, cut)
+
+        result = self._function(*list(map(unpadded, args)), **{key: unpadded(value) for key, value in kwargs.items()})
         if not self._discarded:
             self._write_back(result, real)
 
     def _write_back(self, result: Any, real: tuple[Sizes, Sizes] | None) -> None:
-        spec, tensors = tree.flatten(result)
-        if spec != self._spec:
-            self._update_fields(result)
-        for index, (buffer, tensor) in enumerate(zip(self._buffers, tensors, strict=True)):
+        try:
+            pairs = list(self._result.take(result))
+        except Diverged as error:
+            raise Diverged(f"the break {self.name} returned another value than at the capture: {error}") from None
+        if self._aliases_matter and self._given & _addresses(tensor for _, tensor in pairs) > self._aliased:
+            raise Diverged(
+                f"the break {self.name} returned its own argument, and a later segment writes to one of them"
+            )
+        for index, (buffer, tensor) in enumerate(pairs):
             target = trim(buffer, real[1][index]) if real else buffer
             if tensor.shape != target.shape or tensor.dtype != target.dtype:
                 now, then = (f"{t.dtype}{list(t.shape)}" for t in (tensor, target))
@@ -181,60 +185,3 @@ class Break:
             if target is not buffer:
                 buffer.zero_()
             target.copy_(tensor)
-
-    def _update_fields(self, result: Any) -> None:
-        changed = (
-            f"the break {self.name} returned a value that changed since the capture, and later code has baked it in"
-        )
-        if self._fields is None or type(result) is not self._ordinary_class:
-            raise Diverged(changed)
-        old, new = dict(self._fields.items()), result if isinstance(result, dict) else vars(result)
-        if list(old) != list(new):
-            raise Diverged(changed)
-        for key, value in new.items():
-            (spec, tensors), (old_spec, old_tensors) = tree.flatten(value), tree.flatten(old[key])
-            if spec != old_spec:
-                if tensors or old_tensors or key in self._baked:
-                    raise Diverged(f"{changed}: {key!r} was {old[key]!r} and is now {value!r}")
-                self._fields[key] = value
-        self._spec = tree.flatten(result)[0]
-
-
-class _WatchedDict(dict[Any, Any]):
-    def __init__(self, fields: dict[Any, Any], reads: set[Any]) -> None:
-        super().__init__(fields)
-        self._reads = reads
-
-    def _note(self, keys: Any) -> None:
-        if _current.handler is not None:
-            self._reads.update(keys)
-
-    def __getitem__(self, key: Any) -> Any:
-        self._note([key])
-        return super().__getitem__(key)
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        self._note([key])
-        return super().get(key, default)
-
-    def __iter__(self) -> Iterator[Any]:
-        """Overriding this makes `**fields` and `dict(fields)` read through `__getitem__`."""
-        return super().__iter__()
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("items", "values", "pop", "popitem", "copy", "setdefault"):
-            self._note(self.keys())
-        return super().__getattribute__(name)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return dict, (dict(self),)
-
-
-def _watched_class(kind: type, reads: set[Any]) -> type:
-    def watched(self: Any, name: str) -> Any:
-        value = kind.__getattribute__(self, name)  # type: ignore[call-arg, arg-type]
-        if _current.handler is not None:
-            reads.update(value if name == "__dict__" else [name])
-        return value
-
-    return type(kind.__name__, (kind,), {"__getattribute__": watched, "__slots__": ()})

@@ -114,8 +114,8 @@ class Engine:
         try:
             if self.device.type == "cuda":
                 torch.zeros(1, device=self.device)
-        except RuntimeError:
-            return True
+        except RuntimeError as error:
+            return not isinstance(error, torch.OutOfMemoryError)
         return False
 
     def roll_back(self, check_health: bool = True) -> Fault | None:

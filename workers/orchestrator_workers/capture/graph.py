@@ -81,14 +81,28 @@ class BreakableGraph:
         parts: list[Any] = []
         self._parts, before_launch = parts, self.before_launch or (lambda: None)
 
+        breaks: list[Break] = []
+
+        def end_segment() -> None:
+            tape = recorder.tape
+            written = {tape.existing[n].data_ptr() for op in tape.ops for n in op.writes if n in tape.existing}
+            for made in breaks:
+                made.note_writes(written)
+                for container in made.containers:
+                    container.after_segment()
+            parts.extend(backend.end(before_launch))
+
         def interrupt(call: Interruption) -> Any:
             with recorder.deaf(), compat.unrecorded():
-                parts.extend(backend.end(before_launch))
+                end_segment()
                 try:
-                    parts.append(made := Break(call, backend.hold))
+                    breaks.append(Break(call, backend.hold))
+                    parts.append(breaks[-1])
                 finally:
+                    for container in (container for made in breaks for container in made.containers):
+                        container.before_segment()
                     backend.begin()
-            return made.result
+            return breaks[-1].result
 
         with ExitStack() as undo, no_garbage_collection(), torch.no_grad():
             undo.callback(self.reset)
@@ -96,8 +110,8 @@ class BreakableGraph:
             backend.begin()
             with recorder.running(), handled_by(interrupt):
                 yield
-            parts.extend(backend.end(before_launch))
-            for made in self.breaks:
+            end_segment()
+            for made in breaks:
                 made.seal()
             self._calls = self._schedule(())
             undo.pop_all()

@@ -71,14 +71,17 @@ def load(source: Source, rank: Rank, device: torch.device) -> tuple[Shard, int |
     shard.slice(read, place)
     # The rest moves storage by storage, so tensors that were views of each other still are.
     moved: dict[tuple[torch.UntypedStorage, torch.dtype], Tensor] = {}
+    weights = {parameter.untyped_storage() for parameter in model.parameters() if parameter.layout == torch.strided}
     for tensor in Attributes(model).tensors:
         if tensor.layout != torch.strided or tensor.is_quantized:
             continue
         storage = tensor.untyped_storage()
-        if storage in placed or (tensor.device == device and tensor.dtype == type_of(tensor)):
+        # Weights may stay in the mapped parcel, shared by all ranks, but mapped memory cannot be resized.
+        stays = storage in weights or storage.resizable()
+        if storage in placed or (stays and tensor.device == device and tensor.dtype == type_of(tensor)):
             continue
         if (key := (storage, tensor.dtype)) not in moved:
-            moved[key] = tensor.new_empty(0).set_(storage).to(device, type_of(tensor))
+            moved[key] = tensor.new_empty(0).set_(storage).to(device, type_of(tensor), copy=True)
         tensor.data = moved[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     for module in model.modules():
         if isinstance(module, nn.RNNBase):

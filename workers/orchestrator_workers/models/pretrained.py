@@ -47,6 +47,8 @@ def _model_class(source: Pretrained, config: Any) -> Any:
     for auto, target in remote.items():
         if source.trust_remote_code and str(target).endswith(f".{name}"):
             return getattr(transformers, auto)
+    if source.base and not remote and not name.endswith(("ForSequenceClassification", "EncoderModel")):
+        return transformers.AutoModel  # Embedding models often name a head that their checkpoint does not hold.
     if name and not hasattr(transformers, name):
         raise UsageError(_REMOTE_CODE if remote else f"transformers {transformers.__version__} has no class {name}.")
     return getattr(transformers, name or "AutoModel")
@@ -147,13 +149,14 @@ def _load(source: Pretrained, dtype: torch.dtype) -> dict[str, Tensor]:
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
-    if missing := sorted(notes["missing_keys"]):
+    unused = {name for name in notes["missing_keys"] if source.base and name.startswith("pooler.")}
+    if missing := sorted(set(notes["missing_keys"]) - unused):
         raise UsageError(
             f"The checkpoint lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}."
         )
     for name, stored, wanted in sorted(notes["mismatched_keys"]):
         raise UsageError(f"The checkpoint's {name} is {list(stored)}, but its config.json makes it {list(wanted)}.")
-    return model.state_dict()
+    return {name: torch.zeros_like(t) if name in unused else t for name, t in model.state_dict().items()}
 
 
 def untie(model: Any, weights: Mapping[str, Tensor]) -> None:

@@ -27,6 +27,7 @@ from .backends import GlooLink, NcclLink
 T = TypeVar("T")
 
 _FAILED = Collective("a failure")
+_ANNOUNCED = "_announced_to_peers"
 _ANNOUNCEMENT_BYTES = 512
 
 
@@ -44,7 +45,6 @@ class Group:
         self._calls: list[Collective] | None = None
         self._stopped = False
         self.used = False
-        self._announced: int | None = None
 
     @property
     def in_graphs(self) -> bool:
@@ -57,8 +57,7 @@ class Group:
 
     def parted_in_step(self, error: Exception) -> bool:
         """Whether every rank knows of the failure that raised `error`, so that none is left waiting."""
-        announced, self._announced = self._announced, None
-        return id(error) == announced and self._host is not None and not self._host.aborted
+        return hasattr(error, _ANNOUNCED) and self._host is not None and not self._host.aborted
 
     def listen(self, one_host: bool) -> Meeting:
         port = 0
@@ -153,7 +152,7 @@ class Group:
             yield
             self.announce(END.signature)
         except Exception as error:
-            self._announced = id(error)  # Not the error itself, whose frames hold tensors.
+            vars(error)[_ANNOUNCED] = True
             if not self._stopped:
                 with suppress(OrchestratorError):
                     self.announce(_FAILED.signature)

@@ -64,17 +64,26 @@ class Shard:
         for name, whole in weights.items():
             if name not in self.shapes:
                 raise UsageError(f"The update holds {name!r}, which the model does not have.")
-            if whole.shape != self.shapes[name] or whole.is_floating_point() != own[name].is_floating_point():
-                expected = f"{own[name].dtype}{list(self.shapes[name])}"
+            if (
+                whole.shape != self.shapes[name]
+                or whole.is_floating_point() != own.get(name, whole).is_floating_point()
+            ):
+                expected = f"{own.get(name, whole).dtype}{list(self.shapes[name])}"
                 raise UsageError(f"The update's {name!r} is {whole.dtype}{list(whole.shape)}, not {expected}.")
             if dry_run and take(whole, self.cut(name)).isnan().any():
                 raise UsageError(f"The update's {name!r} holds NaN.")
+            if name not in own or own[name].shape != take(whole, self.cut(name)).shape:
+                raise UsageError(
+                    f"The model has replaced or resized {name!r} since the start, so it cannot be updated."
+                )
             first = self._first_name[name]
             if given.setdefault(first, whole).data_ptr() != whole.data_ptr() and not torch.equal(given[first], whole):
                 raise UsageError(f"The update gives {name!r} and {first!r} different values, but they are tied.")
         for name, first in self._first_name.items():
             if first in given and not dry_run:
-                own[name].copy_(take(given[first], self.cut(name)))
+                # An expanded tensor has one element behind each such axis, and refuses to be written whole.
+                once = tuple(slice(None if stride else 1) for stride in own[name].stride())
+                own[name].data[once].copy_(take(given[first], self.cut(name))[once])
 
     @contextmanager
     def whole(self, block: str) -> Iterator[None]:

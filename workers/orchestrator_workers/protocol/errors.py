@@ -55,6 +55,15 @@ def source_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     return ""
 
 
+def _follows_a_peer(error: BaseException | None) -> bool:
+    """A model may catch the error that freed it from a collective, and raise one of its own."""
+    seen = []
+    while error is not None and error not in seen and not isinstance(error, PeerFailed):
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return isinstance(error, PeerFailed)
+
+
 @dataclass(frozen=True)
 class Fault:
     """Why one rank could not do what it was asked."""
@@ -78,7 +87,7 @@ class Fault:
             kind + str(error).strip().partition("\n")[0],
             source_line(frames),
             "".join(traceback.format_exception(error)),
-            secondhand=isinstance(error, PeerFailed),
+            secondhand=_follows_a_peer(error),
             usage=isinstance(error, UsageError),
         )
 
