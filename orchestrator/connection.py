@@ -104,7 +104,7 @@ class Connection:
             # Giving back a GPU can take a process seconds, and its peers need not wait for that.
             await asyncio.wait([ending], timeout=grace_s + 0.05)
             summary, _, detail = (ending.result() if ending.done() else "its process died").partition("\n")
-            why = Fault(self.name, summary, detail=detail)
+            why = Fault(self.name, summary, detail=detail, killed=summary.endswith(("killed", "SIGKILL")))
         self.fault, pending, self._pending = why, self._pending, {}
         self._on_event(self, why)
         for number, on_answer in pending.items():

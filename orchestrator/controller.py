@@ -1,5 +1,6 @@
 """`Orchestrator`: starts the ranks, and is the user's handle on all of them."""
 
+import atexit
 import os
 import secrets
 import weakref
@@ -80,6 +81,8 @@ class Orchestrator:
         self.describe_generation: Callable[[], tuple[StepReport, GenerationReport]] | None = None
         try:
             self.thread.run(self._fleet.start)
+            # Registered now, it runs before multiprocessing's own handler, whose kills would look like failures.
+            atexit.register(self._close)
         except BaseException:
             self.close()
             raise
@@ -146,6 +149,7 @@ class Orchestrator:
 
     def close(self) -> None:
         """End the ranks. Calls still in flight fail."""
+        atexit.unregister(self._close)
         self._close()
 
     def __enter__(self) -> Self:

@@ -26,6 +26,7 @@ from .transaction import End, Transaction
 from .watchdog import watch
 
 _MOST_REPAIRS = 3
+_MOST_KILLS = 30
 _EXACTLY = Policy(strict=True)
 
 
@@ -284,20 +285,22 @@ class Fleet:
             raise RankError(f"No replica is left. {fault.text()}", fault.rank)
 
     async def _repair(self, replica: Replica) -> None:
-        for tries in range(_MOST_REPAIRS):
+        """A kill from outside says little about whether the next try will work, so it counts for less."""
+        failures = kills = 0
+        while not replica.abandoned:
             try:
-                await self._bring_up(replica, first_try=not tries)
+                await self._bring_up(replica, first_try=not failures and kills < _MOST_REPAIRS)
                 break
             except (OrchestratorError, OSError) as error:
                 summary, _, detail = str(error).partition("\n")
-                fault = Fault(
-                    getattr(error, "rank", None) or replica.ranks[0].name, f"no repair: {summary}", detail=detail
-                )
-                replica.fail(fault)
-        else:
-            replica.abandoned = fault
-            self.router.failures.append(fault)
-            await replica.close(grace_s=0)
+                rank = getattr(error, "rank", None) or replica.ranks[0].name
+                replica.fail(fault := Fault(rank, f"no repair: {summary}", detail=detail))
+            killed = any(c.fault and c.fault.killed for c in replica.connections)
+            failures, kills = failures + (not killed), kills + killed
+            if failures >= _MOST_REPAIRS or kills >= _MOST_KILLS:
+                replica.abandoned = fault
+                self.router.failures.append(fault)
+                await replica.close(grace_s=0)
         self.router.dispatch()
 
     async def _bring_up(self, replica: Replica, first_try: bool = True) -> None:

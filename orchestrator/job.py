@@ -214,7 +214,7 @@ class _Job:
             pair = task == "classify" and len(prompt) == 2 and all(isinstance(part, str) for part in prompt)
             if not (isinstance(prompt, str) or pair):
                 raise UsageError(f"{label} must be a text{' or a pair of texts' * (task == 'classify')} to {task}.")
-        checkpoint = Checkpoint(name, self.checked)
+        checkpoint = Checkpoint(name, self.checked, base=True)
         if (task == "classify") != (kind := type(checkpoint.skeleton).__name__).endswith(_CLASSIFIER):
             raise UsageError(f"A {kind} cannot {task}. Leave --task out.")
         self._announce(checkpoint)

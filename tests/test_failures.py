@@ -6,6 +6,7 @@ import signal
 import threading
 import warnings
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -203,6 +204,17 @@ def test_calls_in_flight_survive_a_death(ranks, script, model):
     assert script.fired == 1
     assert replaced(ranks, before) == [VICTIM]
     assert graph_set(ranks) == ["batch=4: breakable"]
+
+
+def test_kills_that_keep_coming_during_a_repair_lose_nothing(ranks, model):
+    step = ranks.capture((X,), batch=[4]).on(1)
+    for _ in range(5):
+        victim = psutil.Process(ranks.pids[VICTIM])
+        victim.kill()
+        victim.wait(10)  # This may collect the process before the controller does.
+        wait_for(lambda victim=victim: ranks.pids[VICTIM] != victim.pid)
+    torch.testing.assert_close(step(X[:4]), model(X[:4]))
+    assert graph_set(ranks) == ["batch=4: full"]
 
 
 def test_an_input_that_kills_ranks_fails_alone(ranks, script, model):

@@ -121,7 +121,10 @@ class SpawnedProcess:
         self._ending: str | None = None
 
     def alive(self) -> bool:
-        return self._ending is None and self._process.exitcode is None
+        try:
+            return self._ending is None and not os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # Other code in this process has collected it.
+            return False
 
     async def stacks(self) -> str:
         if self.alive():

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
 
-from orchestrator import Orchestrator, UsageError, current_rank
+from orchestrator import Orchestrator, UsageError, current_rank, eager_on_graph
 from orchestrator_workers.parallel.group import Group
 from orchestrator_workers.protocol.errors import PeerFailed
 from orchestrator_workers.protocol.grid import Rank
@@ -78,6 +78,15 @@ class Talker(nn.Module):
         dist.barrier()
         return total, largest, first, listed[1], joined, half, swapped
 
+    def in_a_break(self, x):
+        @eager_on_graph
+        def share(mine):
+            dist.all_reduce(mine)
+            return mine / mine.max().item()
+
+        dist.all_reduce(total := share(x + current_rank().tp_rank) * 2)
+        return total
+
 
 def test_a_model_may_call_torch_distributed_itself(device):
     with Orchestrator(Talker(), tp=2, tp_plan={"up": "colwise", "down": "rowwise"}, device=device) as ranks:
@@ -86,6 +95,10 @@ def test_a_model_may_call_torch_distributed_itself(device):
         expected = 2 * x + 1, x + 1, x, x + 1, both, (2 * x + 1)[:2], both[[0, 1, 4, 5]]
         torch.testing.assert_close(step(x), expected)
         assert [(bucket.mode, bucket.reason) for bucket in step.buckets] == [("full", None)]
+
+        broken = ranks.capture((torch.ones(4),), method="in_a_break", strict=True)
+        torch.testing.assert_close(broken(x), 4 * (2 * x + 1) / 7)
+        assert [(bucket.segments, bucket.hits) for bucket in broken.buckets] == [(2, 1)]
 
         def count_ranks(_):
             return functional.all_reduce(torch.ones(1, device=device), "sum", current_rank().tp_group).item()

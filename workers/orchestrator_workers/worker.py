@@ -153,9 +153,9 @@ class Worker:
         place = command.place
         torch.set_num_threads(place.threads)
         if place.device != "cpu":
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", place.interface)
+            os.environ["NCCL_SOCKET_IFNAME"] = place.interface
             if place.interface == "lo":
-                os.environ.setdefault("NCCL_IB_DISABLE", "1")
+                os.environ["NCCL_IB_DISABLE"] = "1"
             if place.sharing > 1:  # NCCL refuses two ranks on one card unless they seem to be on different hosts.
                 os.environ.update(NCCL_HOSTID=command.rank.name, NCCL_NET="Socket")
             torch.cuda.set_device(place.device)

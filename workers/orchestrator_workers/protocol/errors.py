@@ -77,6 +77,8 @@ class Fault:
     """The rank only waited for the one that failed."""
     usage: bool = False
     """The request was at fault, so trying again cannot help."""
+    killed: bool = False
+    """The rank got SIGKILL, and not from us."""
 
     @classmethod
     def of(cls, rank: str, error: BaseException) -> Self:

@@ -149,7 +149,6 @@ class DecoderSpec:
     context: int
     cache_bytes: int
     cache_tokens: int | None
-    compile: bool = False
 
 
 @dataclass(frozen=True)
