@@ -254,3 +254,13 @@ def test_generated_modules_and_shapes_match_eager(device, seed):
     if not any(mixes for _, mixes in blocks):
         assert_replayed(step)
         assert hits(step) >= 14
+
+
+def test_a_layer_that_the_user_has_compiled_is_recorded_as_written(device):
+    graphs = []
+    layer = torch.compile(nn.Linear(4, 4).to(device), backend=lambda graph, inputs: graphs.append(graph) or graph)
+    module, x = nn.Sequential(layer), torch.randn(2, 4, device=device)
+    step = capture(module, (x,))
+    agrees(step, module, x)
+    assert_replayed(step)
+    assert len(graphs) == 1

@@ -107,6 +107,9 @@ INTEGER_MIXERS = {
     "mean": lambda self, ids: ids - ids.float().mean(0),
     "a rare id": lambda self, ids: ids * (ids == 77).any(),
     "a count": lambda self, ids: ids + (ids == 77).sum(),
+    "a count by column": lambda self, ids: ids + (ids == 77).sum(0),
+    "the first row": lambda self, ids: ids - ids[0],
+    "a running greatest": lambda self, ids: ids.cummax(0).values,
     "attention": lambda self, ids: (ids.float() @ ids.float().T / 100).softmax(1) @ ids.float(),
 }
 
@@ -116,7 +119,7 @@ def test_integer_rows_that_mix_in_a_way_the_example_hides(device, name):
     module = Around(INTEGER_MIXERS[name]).to(device)
     step = capture(module, (torch.tensor([[0, 3, 5]], device=device),), batch=[1, 4])
     ids = torch.arange(51, 78, device=device).view(9, 3)
-    for rows in (ids, ids[:3], -ids[:3]):
+    for rows in (ids, -ids, ids[:3], -ids[:3]):
         agrees(step, module, rows)
 
 

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .program import uncompiled
+
 Place = tuple[types.CodeType, int]
 _LARGE_CALLS = numpy.concatenate([numpy.arange(1, 4096), 2 ** numpy.arange(12, 25)])
 _SHAPE: Any = inspect.getattr_static(Tensor, "shape").__get__
@@ -45,8 +47,7 @@ class Branches(TorchFunctionMode):
                 if "len" not in file and not file.get("__name__", "").startswith("torch."):
                     file["len"] = self._len
                     stack.callback(file.pop, "len")
-            if "torch._dynamo" in sys.modules:  # It would compile the user's functions again, for these sizes.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(uncompiled())
             stack.enter_context(self)
             stack.callback(setattr, self, "active", False)
             self.active = True

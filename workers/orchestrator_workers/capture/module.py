@@ -14,7 +14,8 @@ from ..protocol.errors import UsageError
 from ..protocol.messages import ModuleSpec
 from ..protocol.votes import Shape
 from .attributes import Attributes
-from .program import Program
+from .program import Program, uncompiled
+from .recorder import Recorder
 from .stock import stand_in
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
@@ -55,6 +56,7 @@ class ModuleProgram(Program):
         self.axes = spec.axes if example.pad else ()
         self._method, self._state_names, self._axes, self._device = spec.method, spec.state, spec.axes, device
         self._positional, self._autocast = example.positional, example.autocast
+        self._compiles = spec.compile
         self._head = None if example.head is None else example.head.to(device)
         self.follow_model()
         self._spec, tensors = tree.flatten(example.named)
@@ -79,6 +81,8 @@ class ModuleProgram(Program):
         function = callable_of(self.root, self._method)
         function = function if self._head is None else partial(self._head, function)
         with ExitStack() as modes:
+            if Recorder.current() and not self._compiles:
+                modes.enter_context(uncompiled())
             if self._inference:  # Tensors that were made in that mode can be written in no other.
                 modes.enter_context(torch.inference_mode())
             if dtype := dict(autocast).get(self._device.type):

@@ -92,6 +92,12 @@ class PaddingStudy:
             else halves[0][i]
             for i, value in enumerate(halves[1])
         ]
+        # Integer rows may all be alike, as a batch's time steps are. A row of padding differs, and is known to be safe.
+        marked = not all(self._values[i].is_floating_point() for i in along)
+        marked = marked and self._bucket.padding.least.get(name, size) < size
+        for mark in (axis for axis in self._axes if marked and axis.name == name):
+            halves[1][mark.tensor] = halves[1][mark.tensor].clone()
+            halves[1][mark.tensor].narrow(mark.axis, 0, 1).fill_(mark.pad or 0)
         joined = [
             torch.cat(pair, along[i]) if i in along else pair[0] for i, pair in enumerate(zip(*halves, strict=True))
         ]
@@ -116,7 +122,11 @@ class PaddingStudy:
         results = [
             torch.cat(pair, axis) for *pair, (axis,) in zip(parts[0].results, parts[1].results, axes, strict=True)
         ]
+        for result, whole, (axis,) in zip(results, expected.results, axes, strict=True) if marked else ():
+            if result.shape == whole.shape:  # What a row of padding gives is of no account.
+                result.narrow(axis, size, 1).copy_(whole.narrow(axis, size, 1))
         agrees, _ = self._runner.compare(Observation(parts[0].spec, results, []), expected, joined)
+        program.mixes_rows |= not agrees
         return (name, tuple(axis for (axis,) in axes)) if agrees else None
 
     def _of_any_rank(self, sizes: set[int]) -> list[int]:

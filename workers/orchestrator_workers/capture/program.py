@@ -1,15 +1,22 @@
 """What the engine needs to know about a client: a user's module, an encoder or the decoder."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage, nn
 
 from ..protocol.messages import Axis
 from ..protocol.votes import Shape
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Within this, the user's compiled functions run as written. Otherwise the compiler would trace our modes."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @dataclass

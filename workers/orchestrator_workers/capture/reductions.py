@@ -10,8 +10,8 @@ from .. import compat
 from .tape import Tape, Window
 
 _SUMS = {"sum", "nansum", "count_nonzero", "linalg_vector_norm"}
-_GREATEST = {"max", "amax", "argmax", "any"}
-_MOVED_BY_ZERO = {"min", "amin", "argmin", "aminmax", "all", "prod", "median", "mode"}
+_GREATEST = {"max", "amax", "argmax", "any", "cummax"}
+_MOVED_BY_ZERO = {"min", "amin", "argmin", "aminmax", "all", "prod", "median", "mode", "cummin"}
 _AVERAGES = {"mean", "var", "std", "var_mean", "std_mean"}
 _ALL = _SUMS | _GREATEST | _MOVED_BY_ZERO | _AVERAGES
 
@@ -20,6 +20,8 @@ class Reduction(NamedTuple):
     name: str
     shape: tuple[int, ...]
     axes: tuple[int, ...]
+    discrete: bool
+    """It reduces integers or booleans."""
     of_floats: bool
     """It depends on floating-point inputs, which the padding test can fill with extremes."""
 
@@ -27,7 +29,7 @@ class Reduction(NamedTuple):
         kept = math.prod(size for axis, size in enumerate(self.shape) if axis not in self.axes)
         # With another axis as long as the first, this may well be the average of an ensemble.
         left_to_test = self.of_floats or self.name in _SUMS or (self.name in _AVERAGES and rows in self.shape[1:])
-        if not left_to_test and 0 in self.axes and self.shape[0] == rows:
+        if (self.discrete or not left_to_test) and 0 in self.axes and self.shape[0] == rows:
             return True
         return math.prod(self.shape) % rows == 0 and (kept % rows != 0 or len(self.axes) == len(self.shape))
 
@@ -37,7 +39,8 @@ class Reduction(NamedTuple):
             return False
         if rows:
             return self.mixes_rows(size)
-        return self.name in _MOVED_BY_ZERO and any(self.shape[axis] == size for axis in self.axes)
+        reduced = [axis in self.axes for axis, length in enumerate(self.shape) if length == size]
+        return self.name in _MOVED_BY_ZERO and any(reduced) and (self.discrete or all(reduced))
 
 
 def reductions(tape: Tape, inputs: Sequence[Tensor], results: Sequence[Tensor] | None) -> list[Reduction]:
@@ -54,7 +57,8 @@ def reductions(tape: Tape, inputs: Sequence[Tensor], results: Sequence[Tensor] |
             dim, rank = given.get("dim"), len(source.shape)
             if source.storage in every and rank and "other" not in given:
                 axes = tuple(axis % rank for axis in ([dim] if isinstance(dim, int) else dim or range(rank)))
-                found[index] = Reduction(name, source.shape, axes, source.storage in floats)
+                discrete = not source.dtype.is_floating_point
+                found[index] = Reduction(name, source.shape, axes, discrete, source.storage in floats)
         for derived in (every, floats):
             if op.reads & derived:
                 derived |= op.writes
