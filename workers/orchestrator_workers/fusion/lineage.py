@@ -13,6 +13,11 @@ _SAME_VALUES = (aten._to_copy.default, aten.clone.default)
 _EITHER_ORDER = (aten.add.Tensor, aten.mul.Tensor)
 
 
+def is_layout(op: Any) -> bool:
+    """Whether the operator only arranges values, without rounding them."""
+    return op.is_view or op in (aten._unsafe_view.default, aten.clone.default)
+
+
 class Lineage(compat.DispatchMode):
     """Numbers each result by the operator and the operands that made it. Casts, copies and layouts do not count.
 

@@ -1,6 +1,6 @@
 """What each fused operator computes, in plain torch. The kernels are tested and verified against this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -113,6 +113,48 @@ def attention(
     weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
     result[real] = torch.einsum("kgts,ksd->tkgd", weights, values).flatten(1, 2).to(q.dtype)
     return result
+
+
+def encoder_layer(
+    x: Tensor,
+    mask: Tensor | None,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    heads: int,
+    eps: Sequence[float],
+    masked_score: float | None,
+) -> Tensor:
+    """Self-attention, residual and layer norm, then a GELU feed-forward, residual and layer norm. Only a GPU has it.
+
+    - `x` is [sequences, tokens, width]. `weights` and `biases` are those of the query, key, value, output, up and down
+      projections, then of the two norms. All are contiguous, and of one half-precision type.
+    - `mask` broadcasts to [sequences, heads, tokens, tokens].
+    - Without a `masked_score`, attention is spelled out in the type of `x`, and the mask is added to the scores.
+    - With one, attention is torch's own and the mask is boolean. It must be what `masked_score_of` gives.
+    """
+
+    def project(index: int, rows: Tensor) -> Tensor:
+        return F.linear(rows, weights[index], biases[index])
+
+    def normalise(index: int, rows: Tensor) -> Tensor:
+        return F.layer_norm(rows, rows.shape[-1:], weights[6 + index], biases[6 + index], eps[index])
+
+    q, k, v = (project(index, x).unflatten(-1, (heads, -1)).transpose(1, 2) for index in range(3))
+    scale = q.shape[-1] ** -0.5
+    if masked_score is None:
+        scores = q @ k.mT * scale
+        mixed = (scores if mask is None else scores + mask).softmax(-1) @ v
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    x = normalise(0, project(3, mixed.transpose(1, 2).flatten(2).contiguous()) + x)
+    return normalise(1, project(5, F.gelu(project(4, x))) + x)
+
+
+def masked_score_of(x: Tensor, mask: Tensor | None, heads: int) -> float:
+    """What torch's attention adds to a masked score here. With cuDNN it is finite, so a fully masked row is not 0."""
+    ones = torch.ones_like(x).unflatten(-1, (heads, -1)).transpose(1, 2)
+    finite = mask is not None and F.scaled_dot_product_attention(ones, ones, ones, torch.zeros_like(mask)).any()
+    return torch.finfo(torch.float16).min if finite else -torch.inf
 
 
 def candidates(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:

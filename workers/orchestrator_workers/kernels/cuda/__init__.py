@@ -4,9 +4,10 @@ Nothing here reads the device from the host, and a launch depends on shapes alon
 before capturing it, and use one stream at a time on a device. `device` says what may precede a kernel.
 """
 
+from .encoder import encoder_layer
 from .norm import rms_norm
 from .paged import attention
 from .projection import linear, pack
 from .sampling import sample
 
-__all__ = ["attention", "linear", "pack", "rms_norm", "sample"]
+__all__ = ["attention", "encoder_layer", "linear", "pack", "rms_norm", "sample"]

@@ -1,5 +1,6 @@
 """Norm, projection, gate and residual: one kernel for a few rows, and cuBLAS between two small ones for many."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -44,6 +45,11 @@ def _gated(switch: tl.tensor, value: tl.tensor, GATE: tl.constexpr) -> tl.tensor
         tl.static_assert(GATE == "gelu_tanh", "unknown gate")
         steepened = 1.5957691216057308 * (switch + 0.044715 * switch * switch * switch)
     return switch * tl.sigmoid(steepened) * value
+
+
+@triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    return 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
 
 
 @triton.jit
@@ -92,6 +98,7 @@ def _project(
     DEPTH: tl.constexpr,
     SLICES: tl.constexpr,
     EARLY: tl.constexpr,
+    GELU: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     release(OVERLAP and EARLY)
@@ -153,9 +160,40 @@ def _project(
     if GATE is not None:
         switch, value = tl.split(tl.reshape(sums, [ROWS, KEPT, 2]))
         sums = _gated(switch, value, GATE)
+    if GELU:
+        sums = _gelu(sums)
     if residual is not None:
         sums += skipped.to(tl.float32)
     tl.store(out + row * RESULTS + result, sums, live)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _project_each(
+    x: tl.tensor,
+    weights: tl.tuple,
+    biases: tl.tuple,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    RESULTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SLICES: tl.constexpr,
+    EARLY: tl.constexpr,
+    GELU: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    part, weight, bias = tl.program_id(1), weights[0], biases[0]
+    for other in tl.static_range(1, len(weights)):
+        weight, bias = tl.where(part == other, weights[other], weight), tl.where(part == other, biases[other], bias)
+    out += part * rows * RESULTS
+    _project(
+        *(x, weight, bias, None, residual, out, rows, 0.0, RESULTS, INPUTS, INPUTS, 1, None, AHEAD),
+        *(ROWS, COLUMNS, DEPTH, SLICES, EARLY, GELU, OVERLAP),
+    )
 
 
 @triton.jit
@@ -207,10 +245,30 @@ def _tiling(rows: int, weight: Tensor, chip: Chip) -> Tiling | None:
         if together > 16 and 2 * outputs <= columns * chip.processors:
             together //= 2
         slices = 1 if together * columns >= 1024 and depth < 512 else 4
-    # All stages but one hold a step in shared memory, and the reductions need a little too.
-    while (stages - 1) * (together + columns) * depth * weight.element_size() > chip.shared_bytes * 3 // 4:
-        depth //= 2
-    return Tiling(together, columns, depth, slices, 4, stages, early=rows > FUSED_NORM_ROWS and outputs > inputs)
+    early = rows > FUSED_NORM_ROWS and outputs > inputs
+    return _fitted(Tiling(together, columns, depth, slices, 4, stages, early), chip)
+
+
+def _small_tiling(rows: int, outputs: int, inputs: int, chip: Chip) -> Tiling:
+    """For small weights, where the time is latency: the smallest tile that needs only one program a processor."""
+    for together, columns in [(8, 16), (16, 16), (32, 32)][: 3 if inputs > 2048 else 2]:
+        if triton.cdiv(rows, together) * triton.cdiv(outputs, columns) <= chip.processors:
+            if inputs <= 1024:
+                return Tiling(together, columns, power_of_two(inputs, 64), 4, 4, 1, early=False)
+            return _fitted(Tiling(together, columns, 8192 // columns, 4, 4, 5, early=False), chip)
+    return _fitted(Tiling(power_of_two(rows, 8, 32), 64, 128, 1, 4, 4, early=False), chip)
+
+
+def _fitted(tiling: Tiling, chip: Chip) -> Tiling:
+    """All stages but one hold a step of 16-bit values in shared memory, and the reductions need a little too."""
+    while (tiling.stages - 1) * (tiling.rows + tiling.columns) * tiling.depth * 2 > chip.shared_bytes * 3 // 4:
+        tiling = tiling._replace(depth=tiling.depth // 2)
+    return tiling
+
+
+def _ahead(outputs: int, weight: Tensor) -> int:
+    """How many inputs of each output to prefetch."""
+    return min(weight.shape[1], PREFETCH_BYTES // (outputs * weight.element_size()))
 
 
 def pack(weight: Tensor, gated: bool) -> None:
@@ -241,10 +299,28 @@ def linear(
         _finish[rows, triton.cdiv(results, 1024)](y, residual, out, results, gate, 1024, **chip.launch)
         return out
     out = x.new_empty(*x.shape[:-1], results)
-    ahead = min(inputs, PREFETCH_BYTES // (outputs * weight.element_size())) if weight.stride(1) == 1 else 0
+    ahead = _ahead(outputs, weight) if weight.stride(1) == 1 else 0
     _project[(triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, tiling.columns),)](
         *(x, weight, bias, norm, residual, out, rows, eps, results, inputs, *weight.stride(), gate, ahead),
         *(tiling.rows, tiling.columns, tiling.depth, tiling.slices, tiling.early),
+        GELU=False,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **chip.launch,
+    )
+    return out
+
+
+def linears(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], gelu: bool = False, residual: Tensor | None = None
+) -> Tensor:
+    """Stacked projections of a few rows by separate weights of one shape. All is contiguous, in half precision."""
+    chip, rows, (results, inputs) = chip_of(x.device), x.shape[:-1].numel(), weights[0].shape
+    outputs, out = len(weights) * results, x.new_empty(len(weights), *x.shape[:-1], results)
+    tiling = _small_tiling(rows, outputs, inputs, chip)
+    _project_each[triton.cdiv(rows, tiling.rows) * triton.cdiv(results, tiling.columns), len(weights)](
+        *(x, tuple(weights), tuple(biases), residual, out, rows, results, inputs, _ahead(outputs, weights[0])),
+        *(tiling.rows, tiling.columns, tiling.depth, tiling.slices, tiling.early, gelu),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **chip.launch,
