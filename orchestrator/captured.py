@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from orchestrator_workers.protocol.errors import CaptureWarning
@@ -9,7 +10,7 @@ from orchestrator_workers.protocol.messages import DecoderSpec, Defined, ModuleS
 from orchestrator_workers.protocol.votes import Findings, Shape, spell
 
 from .ladder import Policy, Standing, top
-from .transaction import Transaction
+from .transaction import Transaction, union
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Captured:
     start_from: dict[Shape, Standing] | None = None
     has_graphs: bool = False
     stateful: bool = False
+    reads: frozenset[int] | None = None
+    writes: frozenset[int] | None = frozenset()
     hits: Counter[Shape] = field(default_factory=Counter)
     _warning: str | None = None
     _drops: int = 0
@@ -61,12 +64,19 @@ class Captured:
         self.held, self.outdated, self.start_from = True, False, None
         self.has_graphs = any(standing.plan.mode != "eager" for standing in done.standings.values())
         self.stateful |= any(found.stateful for found in done.findings.values())
+        self.reads = union(found.reads for found in done.findings.values())
+        self.writes = union([self.writes, *(found.writes for found in done.findings.values())])
         lines: dict[str, list[str]] = {}
         for shape, standing in done.standings.items():
             if not standing.asked_for and before.get(shape) != standing.plan:
                 how = "without fused or compiled kernels" if standing.plan.mode == "full" else standing.plan.mode
                 lines.setdefault(f"{how}, because {standing.reason}", []).append(spell(shape))
         self._warning = "\n".join(f"[{'; '.join(shapes)}] runs {why}" for why, shapes in lines.items()) or None
+
+    def depends_on_state(self, programs: Iterable["Captured"]) -> bool:
+        """Whether it has state, or may read what one of these programs writes."""
+        written = [other.writes for other in programs if other.stateful]
+        return self.stateful or any(own is None or self.reads is None or own & self.reads for own in written)
 
     def explain(self, reason: str) -> None:
         """Say why the caller's side made every bucket eager."""

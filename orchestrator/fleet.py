@@ -56,10 +56,6 @@ class Fleet:
     def connections(self) -> list[Connection]:
         return [connection for replica in self.live for connection in replica.connections]
 
-    @property
-    def stateful(self) -> bool:
-        return any(program.stateful for program in list(self.programs.values()))
-
     def begin(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """A task that `close` cancels."""
         task = asyncio.create_task(work)

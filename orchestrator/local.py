@@ -65,6 +65,9 @@ class _LocalHost:
         self._gpu = device.index if device.type == "cuda" else None
         weakref.finalize(self, self._engine.release).atexit = False
 
+    def wait(self, future: Future[Any]) -> Any:
+        return future.result()
+
     def restart(self) -> None:
         """State in this process is never lost."""
 

@@ -104,24 +104,26 @@ class RemoteHost:
         self._thread, self._fleet, self._owner = thread, thread.fleet, owner
         self.replicas = len(self._fleet.replicas)
         self.programs: list[Captured] = []
-        self.restart()
+        self._epochs = [len(lane.state_losses) for lane in self._fleet.router.lanes]
 
     def restart(self) -> None:
-        self._epochs = [len(lane.state_losses) for lane in self._fleet.router.lanes]
+        self._thread.post(self._fleet.router.accept_losses)
+
+    def wait(self, future: Future[T]) -> T:
+        return self._thread.wait(future)
 
     def capture(self, spec: m.ModuleSpec, example: Any, policy: Policy) -> Captured:
         self.programs.append(self._thread.add(replace(spec, example=pack(example, "The example")), policy))
         return self.programs[-1]
 
     def call(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Outcome:
-        return self._thread.wait(self.submit(program, bucket, given, replica))
+        return self.wait(self.submit(program, bucket, given, replica))
 
     def submit(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Future[Outcome]:
         future, fleet = started(), self._fleet
         tensors = tree.flatten(given)[1] if bucket is None else given
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
-        # One step may read what another writes, so state anywhere keeps every step on one replica.
-        stateful = fleet.stateful
+        stateful = program.depends_on_state(list(fleet.programs.values()))
         replica = (replica or 0) if stateful else replica
 
         def unpack(called: m.Called) -> Outcome:

@@ -34,7 +34,7 @@ class CallJob(Job):
     call: m.Call
     succeed: Callable[[m.Called], None]
     state_epoch: int | None = None
-    """For a call with state: how many times the replica had lost its state, as far as the caller knows."""
+    """For a call with state: how many times the replica had lost its state when the step was made."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -55,6 +55,7 @@ class _Lane:
     alone: Job | None = None
     has_state: bool = False
     state_losses: list[Fault] = field(default_factory=list)
+    accepted_losses: int = 0
 
 
 class Router:
@@ -82,6 +83,10 @@ class Router:
             job.arrival = next(self._arrivals)
             self._queue(job).append(job)
         self.dispatch()
+
+    def accept_losses(self) -> None:
+        for lane in self.lanes:
+            lane.accepted_losses = len(lane.state_losses)
 
     def close_gate(self) -> None:
         self.gate = next(self._arrivals)
@@ -148,7 +153,11 @@ class Router:
             return OrchestratorError(self.refusal)
         if all(lane.replica.abandoned for lane in lanes) and (fault := lanes[0].replica.abandoned):
             return RankError(f"No replica is left to serve this. {fault.text()}", fault.rank)
-        if isinstance(job, CallJob) and job.state_epoch is not None and job.state_epoch < len(lanes[0].state_losses):
+        if (
+            isinstance(job, CallJob)
+            and job.state_epoch is not None
+            and max(job.state_epoch, lanes[0].accepted_losses) < len(lanes[0].state_losses)
+        ):
             fault = lanes[0].state_losses[-1]
             advice = "Call step.restart() to go on from the model's initial state."
             return RankError(f"The step's state was lost. {advice} {fault.text()}", fault.rank)
@@ -198,6 +207,7 @@ class Router:
     def _module_changed(self, lane: _Lane, by: Captured) -> None:
         """An eager call changed attributes. They are state from now on, and no graph that baked them in is valid."""
         lane.has_state = by.stateful = True
+        by.writes = None
         for program in self._programs.values():
             if isinstance(program.spec, m.ModuleSpec):
                 program.went_stale()

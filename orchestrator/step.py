@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
@@ -42,6 +42,8 @@ class Host(Protocol):
     def submit(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Future[Outcome]: ...
 
     def call(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Outcome: ...
+
+    def wait(self, future: Future[Any]) -> Any: ...
 
     def restart(self) -> None: ...
 
@@ -131,7 +133,7 @@ class Step:
         parts, finish = self._prepare(args, kwargs)
         if len(parts) == 1:
             return finish([self._host.call(*parts[0], replica=self._replica)])
-        return finish(join([self._host.submit(*part, replica=self._replica) for part in parts]).result())
+        return finish(self._host.wait(join([self._host.submit(*part, replica=self._replica) for part in parts])))
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Start a call. The arguments are read now; one that the method changes is changed when the call ends."""
@@ -220,7 +222,11 @@ class Step:
             return False
         if tree.opaque_type(form[0]) or any(0 in shape for shape in shapes):
             return False
-        with self._lock:
+        # A future's callback runs on the thread that a capture needs, so no call waits for another's capture.
+        if not self._lock.acquire(blocking=False):
+            return False
+        with ExitStack() as held:
+            held.callback(self._lock.release)
             if len(self._sightings) > _MOST_REMEMBERED:
                 self._sightings.clear()
             self._sightings[form, shapes] += 1

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from enum import StrEnum
 
@@ -162,11 +162,19 @@ class Transaction:
         return raised
 
 
+def union(sets: Iterable[frozenset[int] | None]) -> frozenset[int] | None:
+    """None stands for anything."""
+    listed = list(sets)
+    return None if None in listed else frozenset().union(*filter(None, listed))
+
+
 def _merge(found: list[Findings]) -> Findings:
     """What holds on every rank."""
     return replace(
         found[0],
         stateful=any(one.stateful for one in found),
+        reads=union(one.reads for one in found),
+        writes=union(one.writes for one in found),
         error=max(one.error for one in found),
         memory_bytes=max(one.memory_bytes for one in found),
         paddable=frozenset.intersection(*(one.paddable for one in found)),

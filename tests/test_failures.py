@@ -237,8 +237,8 @@ def test_a_replacement_that_cannot_capture_makes_all_step_down(ranks, script, mo
     assert graph_set(ranks) == ["batch=1: full", "batch=4: eager"]
 
 
-def test_lost_state_raises_until_it_is_restarted(ranks):
-    step = ranks.capture((X,), method="accumulate")
+def test_lost_state_raises_until_it_is_restarted(ranks, model):
+    step, stateless = ranks.capture((X,), method="accumulate"), ranks.capture((X,))
     first, on_the_other = step(X), [step.on(1)(X), step.on(1)(X)]
     second = step(X)
     os.kill(ranks.pids["rank_1_dp_0"], signal.SIGKILL)
@@ -247,6 +247,7 @@ def test_lost_state_raises_until_it_is_restarted(ranks):
             step(X)
     assert caught.value.rank == "rank_1_dp_0"
     torch.testing.assert_close(step.on(1)(X), 2 * on_the_other[1] - on_the_other[0])
+    check(stateless, model, rows=[8])
     step.restart()
     torch.testing.assert_close([step(X), step(X)], [first, second])
 

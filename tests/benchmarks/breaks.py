@@ -92,7 +92,7 @@ def replay():
 
 
 @torch.no_grad()
-def one_start(kind):
+def one_start(kind, *batch):
     """In a process of its own: from loaded weights to the first compiled answer."""
     from torch._dynamo.utils import counters
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -107,30 +107,37 @@ def one_start(kind):
         options = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
         logits = model.generate(ids, max_new_tokens=4, cache_implementation="static", **options).logits[0]
     else:
-        step = capture(model, given, batch=[1, 2, 4], compile=True, strict=True)
+        step = capture(model, given, batch=list(map(int, batch)), compile=True, strict=True)
         logits = step(**given).logits
         assert all(bucket.optimised for bucket in step.buckets) and not step.misses
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
     assert (logits.float() - expected).norm() < 0.1 * expected.norm()
-    print(f"{kind:<14} {seconds:>6.1f} s, {counters['inductor']['fxgraph_cache_miss']} graphs compiled", flush=True)
+    print(
+        f"{kind:<14} batch {' '.join(batch):<8} {seconds:>6.1f} s, {counters['inductor']['fxgraph_cache_miss']} graphs compiled",
+        flush=True,
+    )
 
 
 def compile_starts():
     print("From loaded weights to the first compiled answer, Qwen3-0.6B shape")
-    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
+    with tempfile.TemporaryDirectory() as root:
 
-        def start(kind, folder):
-            caches = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": f"{folder}/triton"}
-            return subprocess.Popen([sys.executable, __file__, "start", kind], env=os.environ | caches)
+        def start(kind, folder, *batch):
+            caches = {"TORCHINDUCTOR_CACHE_DIR": f"{root}/{folder}", "TRITON_CACHE_DIR": f"{root}/{folder}/triton"}
+            return subprocess.Popen([sys.executable, __file__, "start", kind, *batch], env=os.environ | caches)
 
-        peer = start("transformers", theirs)  # Compiling is the host's work, so with cores to spare they overlap.
-        assert [start("ours, cold", ours).wait(), start("ours, warm", ours).wait(), peer.wait()] == [0, 0, 0]
+        # Compiling is the host's work, so with cores to spare these overlap.
+        peer = start("transformers", "peer", "1")
+        for kind in ("ours, cold", "ours, warm"):
+            runs = [start(kind, "one", "1"), start(kind, "several", "1", "2", "4")]
+            assert [run.wait() for run in runs] == [0, 0]
+        assert peer.wait() == 0
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["start"]:
-        one_start(sys.argv[2])
+        one_start(*sys.argv[2:])
     else:
         for part in sys.argv[1:] or ["replay", "compile"]:
             {"replay": replay, "compile": compile_starts}[part]()

@@ -337,6 +337,28 @@ def test_the_smallest_module_with_fixed_outputs_becomes_a_break(device, kind):
     assert not step.misses
 
 
+def test_a_plain_field_that_the_step_returns_is_never_stale(device):
+    measure = eager_on_graph(lambda x: {"doubled": x * 2, "overflow": bool(x.max() > 100)})
+    step = capture(lambda x: measure(x + 1), (torch.ones(4, device=device),))
+    assert [step(torch.full((4,), size, device=device))["overflow"] for size in (1.0, 1e3)] == [False, True]
+
+
+def test_a_rare_branch_never_writes_its_state_twice(device):
+    def rarely(self, x):
+        if x.max() > 100:
+            self.count += 1
+            return x[:1]
+        return x
+
+    reader = Reader(rarely)
+    reader.register_buffer("count", torch.zeros(()))
+    with pytest.warns(CaptureWarning, match="breakable"):
+        step = capture(nn.Sequential(nn.ReLU(), reader).to(device), (torch.ones(4, device=device),))
+    with pytest.raises(OrchestratorError, match="not run again"):
+        step(torch.full((4,), 1e3, device=device))
+    assert reader.count == 1
+
+
 def test_a_step_whose_break_changes_shape_answers_eagerly(device):
     select = eager_on_graph(lambda x: x[x < 100])
     step = capture(lambda x: select(x).sum(), (torch.ones(4, device=device),))

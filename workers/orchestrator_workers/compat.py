@@ -68,7 +68,6 @@ def compiler_settings(never_traced: Iterable[Any]) -> Iterator[None]:
     from torch.fx.experimental import _config
 
     shapes: Any = _config
-
     for function in never_traced:
         set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     # Floats are baked in, as everywhere in a graph; left symbolic they would become tensors on the host. And a batch
@@ -80,8 +79,12 @@ def compiler_settings(never_traced: Iterable[Any]) -> Iterator[None]:
 def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    # Eager's random numbers, so that verification can compare; and no helper processes, which would outlive a rank.
-    return compile_fx(graph, inputs, config_patches={"fallback_random": True, "compile_threads": 1})
+    settings = {
+        "fallback_random": True,  # Eager's random numbers, so that verification can compare.
+        "compile_threads": 1,  # Helper processes would take the other ranks' cores.
+        "triton.autotune_pointwise": False,  # One kernel serves every bucket, so tuning it for the first gains little.
+    }
+    return compile_fx(graph, inputs, config_patches=settings)
 
 
 def compile_cache_folder() -> str:

@@ -4,8 +4,8 @@ import gc
 import math
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -36,6 +36,19 @@ def _size(shape: Shape) -> int:
     return math.prod(size for _, size in shape)
 
 
+@contextmanager
+def _young_garbage_only() -> Iterator[None]:
+    """A recording makes many small objects, and each full collection that they set off walks all of torch's."""
+    if gc.get_freeze_count() > 1000:  # The user's own freeze must outlast ours. Python 3.12 starts with a few hundred.
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 class Engine:
     def __init__(self, group: Group) -> None:
         self.group, self.device = group, torch.device(group.place.device)
@@ -57,7 +70,7 @@ class Engine:
                 self.buckets[order.program] = {shape: trial.bucket for shape, trial in self._trials.items()}
                 self._trials, self._checkpoint = {}, None
             else:
-                with no_garbage_collection() if order.phase is Phase.CAPTURE else ExitStack():
+                with no_garbage_collection() if order.phase is Phase.CAPTURE else _young_garbage_only():
                     vote = self._work(order, vote, working)
         self.capture_s += time.perf_counter() - start
         return vote

@@ -1,6 +1,6 @@
 """Checks that sharding leaves a model's results as they were, one block at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,11 +15,16 @@ from ..protocol.errors import UsageError
 from .verification import Judge, distance
 
 
+def _kind(block: nn.Module) -> Hashable:
+    """Layers of one class can still differ in their settings. Sizes are left out: they differ between ranks."""
+    return type(block), *((name, value) for name, value in vars(block).items() if isinstance(value, (bool, str)))
+
+
 def check_plan(shard: Shard, group: Group, run: Callable[[], Any], restore: Callable[[], None]) -> None:
     """`run` is the step; the blocks that it calls are each run again, sharded and whole, on the inputs that it gave."""
     blocks = {name: shard.model.get_submodule(name) for name in shard.layout.blocks}
     if not shard.layout.by_user:  # A stock plan treats like layers alike, and gathering them all is slow.
-        blocks = dict({type(block): (name, block) for name, block in blocks.items()}.values())
+        blocks = dict({_kind(block): (name, block) for name, block in blocks.items()}.values())
     calls: dict[str, Any] = {}
     with ExitStack() as hooks:
         for name, block in blocks.items():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import compat
 from ..protocol import tree
 from ..protocol.errors import OrchestratorError, PeerFailed
 from ..protocol.votes import Plan, Shape
@@ -45,6 +46,8 @@ def replay_or_run(
 def _replay(engine: Engine, bucket: Bucket, tensors: Sequence[Tensor]) -> list[Tensor] | None:
     """For a graph with breaks. None if every rank may start again eagerly."""
     group, errors = engine.group, list[Exception]()
+    # A branch that no rehearsal took may write to the model, and running it again would write twice.
+    versions = list(map(compat.version, bucket.keep_alive.tensors))
 
     def call() -> list[list[Tensor]]:
         try:
@@ -59,7 +62,8 @@ def _replay(engine: Engine, bucket: Bucket, tensors: Sequence[Tensor]) -> list[T
             return results[0]
         if not group.everyone(all(isinstance(error, (Diverged, PeerFailed)) for error in errors)):
             raise errors[0] if errors else PeerFailed("another rank of this replica failed")
-    if bucket.stateful:
+        untouched = group.everyone(versions == list(map(compat.version, bucket.keep_alive.tensors)))
+    if bucket.stateful or not untouched:
         reason = errors[0] if errors else DIVERGED
         raise OrchestratorError(f"{reason}. The step may have changed its state by then, so it was not run again.")
     return None

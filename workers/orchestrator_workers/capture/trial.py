@@ -112,7 +112,13 @@ class Trial:
         runner.state = {storage: types.get(storage, torch.uint8) for storage in state}
         bucket.volatile = set(seen.volatile)
         bucket.stateful = bool(state or seen.volatile or (self._eager and seen.changes))
-        self.findings = Findings(stateful=bucket.stateful)
+        places = {tensor.untyped_storage(): place for place, tensor in enumerate(tensors)}
+        reads, writes = (
+            frozenset(places.get(storage, -1) for storage in storages)
+            for storages in (set(seen.tape.existing.values()) - set(own), state)
+        )
+        unseen = self._eager or bool(seen.breaks)
+        self.findings = Findings(bucket.stateful, None if unseen else reads, None if unseen or seen.changes else writes)
         numbers = [seen.tape.number(tensor) for tensor in inputs]
         for op in seen.tape.ops:
             if op.function is torch.ops.aten.embedding.default and op.args[1].storage in numbers:
@@ -190,9 +196,9 @@ class Trial:
         bucket.graph = BreakableGraph(runner.device)
         bucket.graph.before_launch = partial(runner.group.announce, "the end of a segment")
         with bucket.graph.capture(pool=self._pool):
-            result = runner.call(inputs)
+            # Within the capture, so that a break's plain fields count as read if the step returns them.
+            bucket.spec, bucket.results = tree.flatten(runner.call(inputs))
         runner.group.synchronize()
-        bucket.spec, bucket.results = tree.flatten(result)
         bucket.keep_alive = Attributes(runner.program.root)  # Custom kernels read tensors that no tape shows.
         if bucket.graph.breaks and runner.plan.mode == "full":
             raise Hazardous(f"it marks a break: {bucket.graph.breaks[0].name}", marked=True)

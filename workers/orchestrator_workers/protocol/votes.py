@@ -74,6 +74,9 @@ class Findings:
     """What a rank learnt about one bucket."""
 
     stateful: bool = False
+    reads: frozenset[int] | None = None
+    """Which of the model's tensors it uses, by their place among them. None when no recording shows that."""
+    writes: frozenset[int] | None = None
     breaks: tuple[str, ...] = ()
     segments: int = 0
     error: float = 0.0
