@@ -113,10 +113,8 @@ def one_start(kind, *batch):
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
     assert (logits.float() - expected).norm() < 0.1 * expected.norm()
-    print(
-        f"{kind:<14} batch {' '.join(batch):<8} {seconds:>6.1f} s, {counters['inductor']['fxgraph_cache_miss']} graphs compiled",
-        flush=True,
-    )
+    compiled = counters["inductor"]["fxgraph_cache_miss"]
+    print(f"{kind:<14} batch {' '.join(batch):<8} {seconds:>6.1f} s, {compiled} graphs compiled", flush=True)
 
 
 def compile_starts():
