@@ -9,6 +9,7 @@ from .capture.compiling import CompiledProgram
 from .capture.engine import Engine
 from .capture.module import Example, ModuleProgram
 from .capture.serving import replay_or_run
+from .fusion.encoder import EncoderFusion, has_kernels
 from .fusion.rewrite import Fusion
 from .protocol import tree
 from .protocol.messages import Defined, ModuleSpec
@@ -43,6 +44,9 @@ class Steps:
         if spec.fuse and not spec.compile and self._engine.device.type == "cpu":
             self.fusion.fuse_linear_layers(program.modules.values())
             program.optimisations += [self.fusion.applied] if self.fusion else []
+        if spec.fuse and not spec.compile and self._engine.group.size == 1 and has_kernels(self._engine.device):
+            encoders = EncoderFusion(program)
+            program.optimisations += [encoders.applied] if encoders.layers else []
         return Defined(program.buckets, bool(program.optimisations))
 
     def run(self, key: int, bucket: Shape | None, given: Any, shared: bool = False) -> Outcome:
