@@ -43,7 +43,8 @@ def capture(
     if devices and devices[0].type != "cuda":
         raise UsageError(f"Graphs can be captured on CUDA and on the CPU, but not on {devices[0]}.")
     host = _LocalHost(module_or_function, devices[0] if devices else torch.device("cpu"))
-    return _LocalStep(host, names, example, method=method, **{**options, "fuse": frozen and options.get("fuse", True)})
+    fuse = options.get("fuse", True) and (frozen or bool(devices))  # Only the CPU's kernels need copies of the weights.
+    return _LocalStep(host, names, example, method=method, **{**options, "fuse": fuse})
 
 
 class _LocalStep(Step):

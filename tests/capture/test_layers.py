@@ -62,6 +62,9 @@ LAYERS = {
     "parametrised": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)),
     "inference mode": lambda: Around(in_inference_mode),
     "autocast": lambda: Around(with_autocast),
+    "literals": lambda: Around(
+        lambda self, x: x * torch.tensor([0.1] * WIDTH, device=x.device) + torch.tensor(1e-5).to(x.device, torch.half)
+    ),
     "fft": lambda: Around(lambda self, x: torch.fft.irfft(torch.fft.rfft(x) * 2)),
     "sorting": lambda: Around(lambda self, x: (x.topk(2), x.sort(1), x.gather(2, x.argsort(2)))),
     "einsum": lambda: Around(lambda self, x: torch.einsum("bij,bkj->bik", x, x).tril().softmax(-1)),

@@ -120,7 +120,11 @@ class Engine:
         program.failed_while_recorded = True
         names = {id(module): name for name, module in program.modules.items() if name}
         site = locate(reversed(list(traceback.walk_tb(error.__traceback__))), names)
-        return Objection(fault, frozenset(site.modules[:1]))
+        # What fails in one layer of a model fails in the others too, but torch's own layers are used for everything.
+        kinds = {type(program.modules[name]) for name in site.modules[:1]}
+        kinds = {kind for kind in kinds if not kind.__module__.startswith("torch.")}
+        alike = (name for name in names.values() if type(program.modules[name]) in kinds)
+        return Objection(fault, frozenset({*site.modules[:1], *alike}))
 
     def is_broken(self) -> bool:
         """A device-side assertion or an illegal address fails every later CUDA call."""

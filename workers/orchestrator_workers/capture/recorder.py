@@ -22,6 +22,7 @@ from .tape import Site, Tape, leaves, written_by
 aten = torch.ops.aten
 _NOWHERE = Site()
 _HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__, Tensor.apply_}
+_MOST_FILLS = 16
 _MASKED = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 
 one_at_a_time = threading.RLock()
@@ -159,6 +160,10 @@ class Recorder(compat.DispatchMode):
                     self.report("a tensor is made from Python data, and so copied from the host")
                 self.tape.add_literal(args[0], site)
                 return args[0]
+            if op is aten._to_copy.default and self._is_small_upload(args[0], kwargs):
+                values = args[0].flatten().tolist()
+                with self:
+                    return _filled(args[0].shape, values, kwargs.get("dtype") or args[0].dtype, kwargs["device"])
             tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
             if not all(map(_is_plain, tensors)):
                 self.report(f"{op} is given a sparse, nested, quantised, conjugated or wrapped tensor")
@@ -173,6 +178,10 @@ class Recorder(compat.DispatchMode):
             else:
                 self.report(f"{op} makes a sparse, nested or quantised tensor")
             return result
+
+    def _is_small_upload(self, tensor: Tensor, kwargs: Any) -> bool:
+        to_gpu = getattr(kwargs.get("device"), "type", None) == "cuda"
+        return to_gpu and _is_plain(tensor) and self.is_known(tensor) and tensor.numel() <= _MOST_FILLS
 
     def _unheard(self, result: Any, arguments: list[Any]) -> Any:
         given = {_key(value) for value in arguments}
@@ -221,6 +230,14 @@ def _answers_from_values(op: Any) -> bool:
     return numbers and (op.namespace not in ("aten", "prim") or "mask" in op.__name__)
 
 
+def _filled(shape: torch.Size, values: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A CUDA graph cannot copy from ordinary host memory, but it can hold a few numbers as arguments of kernels."""
+    result = torch.empty(shape, dtype=dtype, device=device)
+    for element, value in zip(result.view(-1), values, strict=True):
+        element.fill_(value)
+    return result
+
+
 def _key(value: Any) -> int | None:
     return compat.storage_key(value.untyped_storage()) if isinstance(value, Tensor) and _is_plain(value) else None
 
@@ -266,8 +283,11 @@ class _HostReads(TorchFunctionMode):
             ids, classes = given[:2]
             if args and classes > 0 and ids.dtype == torch.int64:
                 return ids.new_zeros(*ids.shape, classes).scatter_(-1, ids[..., None], 1)
-        elif function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], (list, tuple)):
+        elif function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], (list, tuple, int, float)):
             tensors = (item for item in leaves(args[0]) if isinstance(item, Tensor))
             if not all(map(recorder.is_known, tensors)):
                 recorder.report("a tensor is made from a list of tensors, which reads them on the host")
+            elif kwargs and kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cuda":
+                # Made directly there, it would be copied without any operator.
+                return function(*args, **{**kwargs, "device": "cpu"}).to(kwargs["device"])
         return function(*args, **(kwargs or {}))

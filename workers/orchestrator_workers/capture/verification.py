@@ -14,7 +14,20 @@ from .tape import leaves
 TOLERANCE = 4
 """How many times eager's own rounding error a result may be off."""
 
-_SUMS = ("mm", "mv", "dot", "convolution", "attention", "softmax", "norm", "sum", "mean", "rnn", "transformer")
+_SUMS: tuple[str, ...] = (
+    "mm",
+    "mv",
+    "dot",
+    "convolution",
+    "attention",
+    "softmax",
+    "norm",
+    "sum",
+    "mean",
+    "rnn",
+    "transformer",
+)
+_SUMS += ("linear", "matmul", "conv", "lstm", "gru")  # In inference mode these arrive whole.
 
 
 def _last_place(tensor: Tensor, convolution: bool = False) -> float:

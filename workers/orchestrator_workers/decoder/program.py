@@ -122,7 +122,10 @@ class DecoderProgram(Program):
         logits, given = self._logits(layout, inputs[0]), layout.fields(inputs[0], torch.float32)
         drawn = ops.sample(logits, given.temperature, given.top_k, given.top_p, given.seeds, given.drawn_at)
         # Ranks on unlike processors could round a draw differently, and must never go on with different tokens.
-        self.latest[given.drawn_for] = all_gather(drawn)[0] if self._group.size > 1 else drawn
+        # An aborted gather gives rubbish, and as an index in the step already launched that would end this rank too.
+        if self._group.size > 1:
+            drawn = all_gather(drawn)[0].clamp(0, logits.shape[-1] - 1)
+        self.latest[given.drawn_for] = drawn
         return logits
 
     def plainly(self) -> AbstractContextManager[Any]:
