@@ -147,12 +147,14 @@ def test_an_interrupted_run_keeps_what_it_finished(here, ending):
     words = ["--model", "model", "--device", "cpu", "--max-batch", "1", "--max-new-tokens", "8000"]
     with start(*words, "--prompts", "in.jsonl", "--output", "out.jsonl") as process:
         next(line for line in process.stdout if line.startswith(">"))
-        rank, spare = (child for child in psutil.Process(process.pid).children() if "spawn_main" in str(child.cmdline()))
+        rank, spare = (
+            child for child in psutil.Process(process.pid).children() if "spawn_main" in str(child.cmdline())
+        )
         process.send_signal(ending)
         _, err = process.communicate()
     assert process.returncode == 130 and err.endswith("interrupted\n") and "Traceback" not in err
     assert len(rows()[0]["token_ids"]) == 2 and len(rows()) < 51
-    assert not rank.is_running()
+    assert not rank.is_running() and not spare.is_running()
 
 
 def test_a_function_that_loads_a_language_model_brings_its_tokenizer(run, model):

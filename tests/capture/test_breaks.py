@@ -337,6 +337,13 @@ def test_the_smallest_module_with_fixed_outputs_becomes_a_break(device, kind):
     assert not step.misses
 
 
+def test_a_count_that_no_trial_input_changes_is_still_not_taken_for_fixed(device):
+    module = nn.Sequential(Reader(lambda self, x: x + self.select(x.abs() + 1).sum())).to(device)
+    with pytest.warns(CaptureWarning, match="breakable"):
+        step = capture(module, (torch.randn(4, 6, device=device),))
+    assert step.buckets[0].breaks[0].startswith("0 (")
+
+
 def test_a_plain_field_that_the_step_returns_is_never_stale(device):
     measure = eager_on_graph(lambda x: {"doubled": x * 2, "overflow": bool(x.max() > 100)})
     step = capture(lambda x: measure(x + 1), (torch.ones(4, device=device),))

@@ -196,7 +196,7 @@ class Recorder(compat.DispatchMode):
             return f"{op} uses a process group that is not a rank's own"
         if unknown and torch.Tag.data_dependent_output in op.tags:
             return "a tensor's value is read on the host (.item(), or a branch on it)"
-        if unknown and _shape_depends_on_values(op, args, kwargs, self._device):
+        if unknown and shape_depends_on_values(op, args, kwargs, self._device):
             return f"the shape that {op.overloadpacket.__name__} gives depends on a tensor's values"
         target = kwargs.get("device")
         on_host = [tensor for tensor in tensors if tensor.is_cpu]
@@ -248,7 +248,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not unusual
 
 
-def _shape_depends_on_values(op: Any, args: Any, kwargs: Any, device: torch.device) -> bool:
+def shape_depends_on_values(op: Any, args: Any, kwargs: Any, device: torch.device) -> bool:
     if op in _MASKED:
         masked = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
         # Assigning one number through a mask is a fill. Any other masked write counts the mask on the host.

@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .attributes import Attributes, Change
 from .bounds import check_indices
 from .breaks import Interruption, handled_by
 from .checkpoint import host_random_state
+from .ragged import Ragged
 from .recorder import Hazard, Recorder
 from .runner import Runner, planned
 from .tape import Site, Tape
@@ -159,9 +161,17 @@ def choose_breaks(runner: Runner, sites: Sequence[Site], variants: Iterable[Sequ
     """
     forms: dict[str, list[list[Any]]] = {name: [] for site in sites for name in site.modules if name}
 
+    ragged = Ragged()
+
+    def run(inputs: Sequence[Tensor]) -> list[Any]:
+        with ragged:
+            return [runner.call(inputs)]
+
     def note(name: str, result: Any) -> None:
         spec, tensors = tree.flatten(result)
-        forms[name][-1].append(_is_fixed(spec) and (spec, [tensor.shape for tensor in tensors]))
+        forms[name][-1].append(
+            _is_fixed(spec) and not any(map(ragged.lengths, tensors)) and (spec, [tensor.shape for tensor in tensors])
+        )
 
     with ExitStack() as hooks:
         for name in forms:
@@ -170,7 +180,7 @@ def choose_breaks(runner: Runner, sites: Sequence[Site], variants: Iterable[Sequ
         for inputs in variants:
             for runs in forms.values():
                 runs.append([])
-            if runner.group.attempt(lambda inputs=inputs: [runner.call(inputs)]) is None:  # type: ignore[misc]
+            if runner.group.attempt(partial(run, inputs)) is None:
                 for runs in forms.values():
                     runs.pop()
             runner.checkpoint.restore_tensors()
