@@ -215,7 +215,8 @@ class _Job:
             if not (isinstance(prompt, str) or pair):
                 raise UsageError(f"{label} must be a text{' or a pair of texts' * (task == 'classify')} to {task}.")
         checkpoint = Checkpoint(name, self.checked, base=True)
-        if (task == "classify") != (kind := type(checkpoint.skeleton).__name__).endswith(_CLASSIFIER):
+        kind = (checkpoint.skeleton.config.architectures or [type(checkpoint.skeleton).__name__])[0]
+        if (task == "classify") != kind.endswith(_CLASSIFIER):
             raise UsageError(f"A {kind} cannot {task}. Leave --task out.")
         self._announce(checkpoint)
         with Encoder(name, mode=self._arguments.mode, **self._options) as encoder:

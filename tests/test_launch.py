@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -77,7 +78,11 @@ def run(here, capfd, monkeypatch):
 def start(*words, **variables):
     environment = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'workers'}", **variables}
     command = [sys.executable, "-m", "orchestrator.launch", *words]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    # A shell makes its background jobs ignore SIGINT, and children inherit that.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    )
 
 
 def rows(path="out.jsonl"):
