@@ -14,9 +14,9 @@ import huggingface_hub.utils
 import transformers
 from torch import Tensor
 
-from orchestrator_workers.models.pretrained import first_line, read_config
+from orchestrator_workers.models.pretrained import read_config
 from orchestrator_workers.protocol import tree
-from orchestrator_workers.protocol.errors import UsageError
+from orchestrator_workers.protocol.errors import UsageError, first_line
 from orchestrator_workers.protocol.messages import Pretrained
 
 from .arguments import unpack

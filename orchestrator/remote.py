@@ -20,10 +20,9 @@ from .captured import Captured
 from .fleet import Fleet
 from .futures import reject, settle, started
 from .ladder import Policy
-from .router import CallJob, Job
+from .router import CLOSED, CallJob, Job
 
 T = TypeVar("T")
-_CLOSED = "The orchestrator is closed."
 
 
 class FleetThread:
@@ -40,14 +39,14 @@ class FleetThread:
             raise UsageError("An Orchestrator belongs to the process that made it, and this one is a fork of that.")
         with self._closing:
             if self._closed:
-                raise OrchestratorError(_CLOSED)
+                raise OrchestratorError(CLOSED)
             self._loop.call_soon_threadsafe(work, *arguments)
 
     def start(self, operation: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         future = started()
 
         def finished(task: asyncio.Task[T]) -> None:
-            reject(future, OrchestratorError(_CLOSED)) if task.cancelled() else settle(future, task.result)
+            reject(future, OrchestratorError(CLOSED)) if task.cancelled() else settle(future, task.result)
 
         self.post(lambda: self.fleet.begin(operation()).add_done_callback(finished))
         return future

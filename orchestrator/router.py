@@ -13,6 +13,7 @@ from .captured import Captured
 from .connection import Connection
 from .replica import Replica, first_fault
 
+CLOSED = "The orchestrator is closed."
 MOST_TRIES = 3
 """The last one runs alone, so a request is not failed for having shared a batch with the real cause."""
 _CALLS_IN_FLIGHT = 2
@@ -103,7 +104,7 @@ class Router:
                 job.fail(error) if program in (None, job.program) else queue.append(job)
 
     def close(self) -> None:
-        self.refusal, self.gate = "The orchestrator is closed.", None
+        self.refusal, self.gate = CLOSED, None
         for lane in self.lanes:
             self._shared += lane.running.values()
             lane.running.clear()

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from orchestrator_workers.protocol.errors import UsageError
+from orchestrator_workers.protocol.errors import UsageError, first_line
 from orchestrator_workers.protocol.messages import Pretrained
 
 
@@ -22,7 +22,7 @@ def read(weights: Any, like: Pretrained | None) -> dict[str, Tensor]:
         except UsageError:
             raise
         except Exception as error:  # Each format's reader has its own errors.
-            raise UsageError(f"Cannot read weights from {weights}: {str(error).splitlines()[0]}") from error
+            raise UsageError(f"Cannot read weights from {weights}: {first_line(error)}") from error
     if not isinstance(weights, Mapping) or not weights:
         raise UsageError("update_weights() takes a state dict with at least one tensor, or the path of one.")
     for name, tensor in weights.items():

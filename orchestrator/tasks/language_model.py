@@ -13,8 +13,7 @@ import transformers
 from torch import nn
 
 from orchestrator_workers.decoder import support
-from orchestrator_workers.models.pretrained import first_line
-from orchestrator_workers.protocol.errors import UsageError
+from orchestrator_workers.protocol.errors import UsageError, first_line
 
 from ..config import Options, whole_number
 from ..sources import Checkpoint

@@ -80,9 +80,8 @@ class Worker:
         report = self._resident.loop.advance()
         group = collectives.group()
         if group.in_graphs and not group.one_host:
-            group.least(
-                0
-            )  # A peer that aborted may have sent rubbish, and across hosts only its absence here shows it.
+            # A peer that aborted may have sent rubbish, and across hosts only its absence here shows it.
+            group.least(0)
         if report and group.rank.tp_rank == 0:
             self._channel.send(report)
         self._monitor.advance()

@@ -12,14 +12,10 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
-from ..protocol.errors import UsageError
+from ..protocol.errors import UsageError, first_line
 from ..protocol.messages import Pretrained
 
 _REMOTE_CODE = "The model brings its own code. Read it, then pass trust_remote_code=True (--trust-remote-code)."
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def read_config(source: Pretrained) -> Any:

@@ -42,6 +42,10 @@ class CaptureWarning(UserWarning):
     """Some buckets run slower than a full graph would. Their results are still right."""
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def source_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """`file:line` of the first frame that is the model's own code, or nothing."""
     for frame, line in frames:

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
+from operator import is_
 from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
@@ -141,7 +142,7 @@ def assign(target: Any, source: Any) -> Any:
     if isinstance(target, (list, tuple)):
         merged = [*map(assign, target, source), *source[len(target) :]]
         if isinstance(target, tuple):
-            return target if len(merged) == len(target) and all(map(_same, merged, target)) else source
+            return target if len(merged) == len(target) and all(map(is_, merged, target)) else source
         target[:] = merged
         return target
     if isinstance(target, dict):
@@ -154,7 +155,3 @@ def assign(target: Any, source: Any) -> Any:
     if hasattr(target, "__dict__"):
         assign(vars(target), vars(source))
     return target
-
-
-def _same(one: object, other: object) -> bool:
-    return one is other
