@@ -74,6 +74,10 @@ class Program(ABC):
         """Raise `UsageError` if even eager execution would give wrong answers. Called once collectives agree."""
         return None
 
+    def warm_up(self, shape: Shape, run: Callable[[Sequence[Tensor]], Any]) -> None:
+        """Do whatever the optimisations need before a capture and must not do during one."""
+        return None
+
     def note_embedding(self, tensor: int, rows: int) -> None:
         """The rehearsal saw this input used as ids into a table."""
         return None
