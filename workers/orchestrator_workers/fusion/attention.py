@@ -106,14 +106,14 @@ def paged(model: Any, step: PagedStep) -> Iterator[None]:
     from transformers import AttentionInterface, AttentionMaskInterface  # A rank with a plain module never needs them.
 
     global _step
-    AttentionInterface.register(_NAME, _attention)
+    AttentionInterface.register(_NAME, attention_function)
     AttentionMaskInterface.register(_NAME, _mask)
-    _step = step
+    before, _step = _step, step
     try:
         with attention_of(model, _NAME):
             yield
     finally:
-        _step = None
+        _step = before
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None
     return _Causal(window)
 
 
-def _attention(
+def attention_function(
     module: Any,
     query: Tensor,
     key: Tensor,
