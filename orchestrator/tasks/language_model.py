@@ -129,6 +129,16 @@ class LanguageModel:
                 raise UsageError(f"{label} holds {token!r}, but token ids run from 0 to {self.limits.vocabulary - 1}.")
         return tuple(map(int, tokens))
 
+    def encode_message(self, prompt: Any, label: str, raw: bool) -> tuple[int, ...]:
+        """As the commands do: text is a user's chat message, or bytes for a made-up model without a tokenizer."""
+        assert self.limits
+        made_up = callable(self.model) or self.model.source.random_weights
+        if isinstance(prompt, str) and self.tokenizer is None and made_up:
+            prompt = [byte % self.limits.vocabulary for byte in prompt.encode(errors="replace")]
+        elif isinstance(prompt, str) and prompt and not raw and getattr(self.tokenizer, "chat_template", None):
+            prompt = [{"role": "user", "content": prompt}]
+        return self.encode(prompt, label)
+
     def need_tokenizer(self, why: str) -> Any:
         if self.tokenizer is None:
             raise UsageError(f"{why}, but the model has no tokenizer. Use token ids, or pass tokenizer=.")
