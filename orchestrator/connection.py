@@ -8,10 +8,13 @@ from typing import Any
 
 from orchestrator_workers.protocol import messages as m
 from orchestrator_workers.protocol.channel import HEADER, encode
-from orchestrator_workers.protocol.errors import Fault
+from orchestrator_workers.protocol.errors import Fault, RankError
 from orchestrator_workers.protocol.grid import Rank
+from orchestrator_workers.protocol.records import Event, Record, StartDump
 from orchestrator_workers.protocol.votes import Shape
 
+from .dumps import endings
+from .dumps.writer import Dump
 from .executors.base import Process
 
 
@@ -34,7 +37,9 @@ class _Messages(asyncio.Protocol):
 
 
 class Connection:
-    def __init__(self, rank: Rank, process: Process, on_event: Callable[["Connection", Any], None]) -> None:
+    def __init__(
+        self, rank: Rank, process: Process, on_event: Callable[["Connection", Any], None], dump: Dump | None = None
+    ) -> None:
         """`on_event` is given what the rank says unasked, and the `Fault` that ends it."""
         self.rank, self.name, self.process, self._on_event = rank, rank.name, process, on_event
         self.fault: Fault | None = None
@@ -46,11 +51,16 @@ class Connection:
         """Condemned once it is found stuck. Asking for its stacks may wake it, but what it says no longer counts."""
         self._pending: dict[int, Callable[[m.Answer], None]] = {}
         self._ending: asyncio.Task[None] | None = None
+        self._dump, self._dismissed = dump, False
 
     async def open(self) -> None:
         connect = asyncio.get_running_loop().create_unix_connection
         self._commands, _ = await connect(lambda: _Messages(self._receive, self.end), sock=self.process.commands)
         self._control, _ = await connect(lambda: _Messages(self._receive, lambda: None), sock=self.process.control)
+        if self._dump:
+            self._dump.started(self.rank, self.process.pid)
+            self.moved_at = time.monotonic()
+            self.send(0, encode((0, StartDump())), lambda answer: None)
 
     @property
     def alive(self) -> bool:
@@ -78,6 +88,9 @@ class Connection:
         if isinstance(message, m.Pong):
             self.waiting_at = time.monotonic() if message.waiting else 0
             self.moved_at = time.monotonic() if message.moved else self.moved_at
+        elif self._dump and isinstance(message, Record):
+            if not self.condemned:
+                self._dump.write(self.name, message)
         elif self.alive and not self.condemned:
             self.moved_at = time.monotonic()
             if isinstance(message, m.Working):
@@ -94,12 +107,26 @@ class Connection:
             self.moved_at = time.monotonic()  # Its peers now get their own time to notice.
             self._ending = asyncio.create_task(self._end(why, 0 if why else grace_s))
 
+    def dismiss(self, grace_s: float) -> None:
+        """End a rank that has been told to shut down. Its dump does not count that as a failure."""
+        self._dismissed |= self.alive and self.process.alive()
+        self.end(grace_s=grace_s)
+
+    def refuse(self, error: RankError) -> None:
+        """End a rank that must not join a group."""
+        summary, _, detail = str(error).partition("\n")
+        if self._dump:
+            fields = {"name": "launch", "summary": summary, "traceback": detail, "waited": error.rank != self.name}
+            self._dump.write(self.name, Event("fault", fields))
+        self.end(Fault(error.rank or self.name, summary, detail=detail))
+
     async def ended(self) -> None:
         if self._ending:
             await asyncio.shield(self._ending)
 
     async def _end(self, why: Fault | None, grace_s: float) -> None:
         ending = asyncio.create_task(self.process.end(grace_s))
+        given, at, busy = why, self._dump.now() if self._dump else 0, self.owes_an_answer
         if why is None:
             # Giving back a GPU can take a process seconds, and its peers need not wait for that.
             await asyncio.wait([ending], timeout=grace_s + 0.05)
@@ -110,5 +137,14 @@ class Connection:
         for number, on_answer in pending.items():
             on_answer(m.Answer(number, fault=why, fatal=True))
         await ending
+        if self._dump:
+            killed_by_another = why.killed and self._dump.now() - at < grace_s
+            if given and self.condemned:
+                event = endings.stuck(given, ending.result())
+            elif given or (self._dismissed and not killed_by_another):
+                event = Event("stopped", {"after_failure": bool(given)})
+            else:
+                event = endings.died(ending.result(), busy)
+            self._dump.write(self.name, event, at)
         self._commands.abort()
         self._control.abort()

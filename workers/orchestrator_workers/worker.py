@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
+from . import fingerprint
 from .capture import cuda
 from .capture.engine import Engine
+from .dumping import about
+from .dumping.commands import CommandJournal
 from .main import Monitor
 from .models.loading import seed_everything
 from .parallel import collectives
@@ -18,6 +21,7 @@ from .parallel.group import Group
 from .protocol import messages as m
 from .protocol.channel import Channel
 from .protocol.errors import Fault, PeerFailed
+from .protocol.records import StartDump
 from .protocol.votes import Order, Shape, Vote
 from .resident import Resident
 
@@ -27,6 +31,7 @@ class Worker:
         self._channel, self._monitor = channel, monitor
         self._group: Group | None = None
         self._resident: Any = None
+        self._journal: CommandJournal | None = None
         self._seed = self._number = self._joined_at = 0
         self._aborted_up_to = -1
         self._joining = threading.Lock()
@@ -91,6 +96,8 @@ class Worker:
             return work()
         except Exception as error:
             self._abort(self._number)
+            if self._journal:
+                self._journal.failed(error, self._fault(error), serving=True)
             self._channel.send(m.Broke(self._fault(error), self._engine.is_broken()))
             return None
 
@@ -99,8 +106,13 @@ class Worker:
 
     def _answer(self, command: Any) -> m.Answer:
         try:
+            if self._journal and not self._is_replay(command):
+                with self._journal.command(command):
+                    return m.Answer(self._number, self._carry_out(command))
             return m.Answer(self._number, self._carry_out(command))
         except Exception as error:
+            if self._journal:
+                self._journal.command_failed(command, error, self._fault(error))
             if self._group is None:
                 return m.Answer(self._number, fault=self._fault(error))
             fatal = self._engine.is_broken()
@@ -110,12 +122,26 @@ class Worker:
                 seed_everything(self._seed + self._number)  # The ranks stopped at different draws.
             return m.Answer(self._number, fault=self._fault(error), fatal=fatal, broken=self._halted)
 
+    def _is_replay(self, command: Any) -> bool:
+        if not isinstance(command, m.Call) or command.bucket is None:
+            return False
+        bucket = self._engine.buckets.get(command.program, {}).get(command.bucket)
+        return bucket is not None and bucket.graph is not None
+
     def _carry_out(self, command: Any) -> Any:
         match command:
             case m.Call() if self._halted:
                 raise PeerFailed("the replica is being repaired")
             case Order():
                 return self._vote(command)
+            case StartDump():
+                self._journal = CommandJournal(self._channel.send)
+                self._monitor.on_stack = self._journal.tracer.sample  # type: ignore[attr-defined]
+            case fingerprint.Identify(source):
+                own = fingerprint.take(source)
+                if self._journal:
+                    self._journal.describe(fingerprint=own)
+                return own
             case m.Assign():
                 self._assign(command)
             case m.Listen(one_host):
@@ -131,6 +157,8 @@ class Worker:
                 self._engine.release()
                 self._resident = None  # Its memory is free before the new one takes any.
                 self._resident = Resident(self._engine, source)
+                if self._journal:
+                    self._journal.describe(**about.model(self._resident._model))
                 return self._resident.loaded
             case _:
                 return self._resident.carry_out(command)
@@ -152,7 +180,7 @@ class Worker:
         place = command.place
         torch.set_num_threads(place.threads)
         if place.device != "cpu":
-            os.environ["NCCL_SOCKET_IFNAME"] = place.interface
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={place.interface}"  # Without "=", eth1 would match eth10.
             if place.interface == "lo":
                 os.environ["NCCL_IB_DISABLE"] = "1"
             if place.sharing > 1:  # NCCL refuses two ranks on one card unless they seem to be on different hosts.
@@ -161,7 +189,9 @@ class Worker:
             cuda.forbid_syncs = True
         group = Group(command.rank, place)
         collectives.install(group)
-        self._engine, self._group = Engine(group), group
+        self._engine, self._group = Engine(group, self._journal), group
+        if self._journal:
+            self._journal.describe(**about.process(self._engine.device))
 
     def _join(self, command: m.Join) -> None:
         group = collectives.group()

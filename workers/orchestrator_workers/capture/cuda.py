@@ -1,6 +1,8 @@
 """The CUDA back end: a segment is a CUDA graph."""
 
+import ctypes
 import functools
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
+from ..dumping import journal
 from ..patching import override
 from .cpu import CpuPool, CpuSegment
 from .recorder import Recorder, Uncapturable
@@ -76,6 +79,7 @@ class CudaCapture:
         self._pooled: set[int] = set()
         self._tapes: list[Tape] = []
         self._open = ExitStack()
+        self._journal = journal.current()
         recorder.before_op = self._before_op
 
     def begin(self) -> None:
@@ -86,7 +90,7 @@ class CudaCapture:
         self._open.callback(torch.cuda.set_stream, self._outer)
         self._origin.wait_stream(self._outer)
         torch.cuda.set_stream(self._origin)
-        graph = torch.cuda.CUDAGraph()
+        graph = torch.cuda.CUDAGraph(keep_graph=self._journal is not None)
         try:
             graph.capture_begin(pool=self._pool.handle, capture_error_mode="thread_local")
         except RuntimeError:
@@ -112,6 +116,9 @@ class CudaCapture:
         self._tapes.append(tape)
         segment = CudaSegment(graph, self._pool, tape, torch.cuda.memory_reserved(self._device) - self._reserved)
         try:
+            if self._journal:
+                self._journal.keep("dot", _as_dot(graph))
+                graph.instantiate()
             before_launch()
             segment.replay()
         except BaseException:
@@ -193,6 +200,14 @@ class CudaCapture:
                 raise Uncapturable("work is put on a stream that never waited for the captured one")
             if (stream := torch.cuda.current_stream()) != self._origin:
                 self._forks.add(stream)
+
+
+def _as_dot(graph: torch.cuda.CUDAGraph) -> str:
+    """From the driver, because torch's `debug_dump` differs in each version. Without flags it prints no arguments."""
+    with open(os.memfd_create("orchestrator-dot"), errors="replace") as file:  # A full disk must not fail a capture.
+        handle = ctypes.c_void_p(graph.raw_cuda_graph())
+        error = ctypes.CDLL("libcuda.so.1").cuGraphDebugDotPrint(handle, f"/proc/self/fd/{file.fileno()}".encode(), 0)
+        return f"// The driver could not draw this graph: error {error}\n" if error else file.read()
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:

@@ -5,18 +5,18 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
 
+from ..dumping.journal import Journal
 from ..parallel.group import CollectivesDiffer, Group
 from ..protocol.errors import Fault
 from ..protocol.votes import Collective, Objection, Order, Phase, Shape, Vote
 from . import cuda
 from .bucket import Bucket
 from .checkpoint import Checkpoint
-from .compiling import CompiledProgram
 from .graph import new_pool, no_garbage_collection
 from .program import Program
 from .recorder import locate, one_at_a_time
@@ -50,8 +50,8 @@ def _young_garbage_only() -> Iterator[None]:
 
 
 class Engine:
-    def __init__(self, group: Group) -> None:
-        self.group, self.device = group, torch.device(group.place.device)
+    def __init__(self, group: Group, journal: Journal | None = None) -> None:
+        self.group, self.device, self.journal = group, torch.device(group.place.device), journal
         self.programs: dict[int, Program] = {}
         self.buckets: dict[int, dict[Shape, Bucket]] = {}
         """What has been committed, by program. Nothing of an attempt is here before its commit."""
@@ -61,6 +61,14 @@ class Engine:
         self._checkpoint: Checkpoint | None = None
 
     def obey(self, order: Order, working: Callable[[Shape], None] = lambda shape: None) -> Vote:
+        if self.journal is None:
+            return self._obey(order, working)
+        with self.journal.phase(order):
+            vote = self._obey(order, working)
+            self.journal.voted(order, vote, self.device)
+        return vote
+
+    def _obey(self, order: Order, working: Callable[[Shape], None]) -> Vote:
         start, vote = time.perf_counter(), Vote(self.group.rank.name, order.attempt, order.phase)
         with one_at_a_time, torch.inference_mode(False), torch.no_grad():
             if order.phase is Phase.ROLL_BACK:
@@ -76,16 +84,19 @@ class Engine:
         return vote
 
     def _work(self, order: Order, vote: Vote, working: Callable[[Shape], None]) -> Vote:
-        objections, collectives = {}, {}
+        objections, collectives, program, journal = {}, {}, self.programs[order.program], self.journal
         # Largest first: the smaller graphs then fit in the memory that it has freed.
         for shape in sorted(order.plans, key=_size, reverse=True):
             working(shape)
             calls: list[Collective] = []
             try:
-                with self.group.checked(calls):
+                noted = journal.bucket(order, shape, program.modules, calls) if journal else nullcontext()
+                with noted, self.group.checked(calls):
                     self._step(order, shape)
             except Exception as error:
-                objections[shape] = self._objection(self.programs[order.program], error)
+                objections[shape] = self._objection(program, error)
+                if journal:
+                    journal.objected(error, objections[shape], shape)
                 if self._checkpoint and not self.is_broken():
                     self._checkpoint.restore()
             if order.phase is Phase.REHEARSE:
@@ -106,7 +117,7 @@ class Engine:
             program.admitted = True
         trial = self._trials[shape]
         _STEPS[order.phase](trial)
-        if order.phase is Phase.WARM_UP and trial.runner.plan.optimised and isinstance(program, CompiledProgram):
+        if order.phase is Phase.WARM_UP and trial.runner.plan.optimised:
             program.warm_up(shape, trial.runner.call)
         self.group.synchronize()
         self._checkpoint.restore()
@@ -149,7 +160,10 @@ class Engine:
                 for trial in trials.values():
                     steps.callback(trial.bucket.release)
         except Exception as error:
-            return Fault.of(self.group.rank.name, error)
+            fault = Fault.of(self.group.rank.name, error)
+            if self.journal:
+                self.journal.failed(error, fault)
+            return fault
         return None
 
     def drop(self, program: int, forget: bool = False) -> None:
@@ -157,6 +171,8 @@ class Engine:
         if forget:
             self.programs.pop(program, None)
         with ExitStack() as steps:
+            if self.journal and buckets:
+                steps.enter_context(self.journal.span("release" if forget else "reset", program=program))
             for bucket in buckets.values():
                 steps.callback(bucket.release)
         if buckets and not self.buckets and not self._trials:

@@ -4,7 +4,7 @@ import dis
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from ..dumping import journal
 from ..patching import override
 from ..protocol import tree
+from ..protocol.votes import BREAK
 from .attributes import Attributes, Change
 from .bounds import check_indices
 from .breaks import Interruption, handled_by
@@ -55,8 +57,11 @@ def _record(runner: Runner, inputs: Sequence[Tensor], listen: bool, unread: Iter
     own = {tensor.untyped_storage() for tensor in (*inputs, *program.scratch)}
     attributes, chance = Attributes(program.root), host_random_state()
     surroundings = attributes.surroundings()
+    log = dump.claim_operators() if (dump := journal.current()) else None
 
     def before_op(op: Any, arguments: list[Any], written: list[Tensor]) -> None:
+        if log:
+            log.operator(op, arguments)
         for generator in (argument for argument in arguments if isinstance(argument, torch.Generator)):
             checkpoint.keep_generator(generator)
         for tensor in written:
@@ -74,7 +79,8 @@ def _record(runner: Runner, inputs: Sequence[Tensor], listen: bool, unread: Iter
     def interrupt(call: Interruption) -> Any:
         nonlocal attributes, chance
         seen.breaks.append(call.name)
-        with recorder.deaf():
+        with recorder.deaf(), log.in_break(call.name) if log else nullcontext():
+            runner.group.announce(BREAK + call.name.partition(" (")[0])
             note_changes()
             before = Attributes(program.root) if seen.changes else attributes
             result = call.run()
@@ -101,6 +107,8 @@ def _record(runner: Runner, inputs: Sequence[Tensor], listen: bool, unread: Iter
         seen.hazards.append(Hazard(program.hazard, Site()))
     if kind := tree.opaque_type(tree.flatten(seen.result)[0]):
         seen.hazards.append(Hazard(f"it returns a {kind}, which cannot be rebuilt from a graph's outputs", Site()))
+    if log:
+        log.finish([(hazard.what, hazard.site.where) for hazard in seen.hazards])
     return seen
 
 

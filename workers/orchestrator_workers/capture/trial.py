@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..dumping import journal
 from ..protocol import tree
 from ..protocol.errors import OrchestratorError, PeerFailed
 from ..protocol.votes import Findings
@@ -248,5 +249,8 @@ class Trial:
             self.findings = replace(self.findings, paddable=study.paddable(), rows=study.independent_rows())
 
     def _fastest(self, first_s: float, again: Callable[[], float]) -> float:
-        """The first run of a small step is mostly cold caches."""
+        """The first run of a small step is mostly cold caches. For a dump it was also followed line by line."""
+        if dump := journal.current():
+            with dump.following(False):
+                return min(first_s, again(), again())
         return min(first_s, again(), again()) if self.runner.group.everyone(first_s < 0.01) else first_s

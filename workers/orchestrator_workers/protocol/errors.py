@@ -1,5 +1,6 @@
 """The errors that users catch, and the record in which a rank's failure travels."""
 
+import functools
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -42,21 +43,25 @@ class CaptureWarning(UserWarning):
     """Some buckets run slower than a full graph would. Their results are still right."""
 
 
+class DumpWarning(UserWarning):
+    """A debug dump goes elsewhere than was asked, or cannot be written."""
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+@functools.cache
+def is_model_file(file: str) -> bool:
+    _, installed, inside = file.rpartition("-packages")
+    library = inside.startswith(_LIBRARY_FOLDERS) if installed else file.startswith(_STANDARD_LIBRARY)
+    return not library and not file.startswith(_NOT_THE_MODEL)
+
+
 def source_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """`file:line` of the first frame that is the model's own code, or nothing."""
-    for frame, line in frames:
-        file = frame.f_code.co_filename
-        _, installed, inside = file.rpartition("-packages")
-        if file.startswith(_NOT_THE_MODEL):
-            continue
-        if inside.startswith(_LIBRARY_FOLDERS) if installed else file.startswith(_STANDARD_LIBRARY):
-            continue
-        return f"{file}:{line}"
-    return ""
+    lines = (f"{frame.f_code.co_filename}:{line}" for frame, line in frames if is_model_file(frame.f_code.co_filename))
+    return next(lines, "")
 
 
 def _follows_a_peer(error: BaseException | None) -> bool:

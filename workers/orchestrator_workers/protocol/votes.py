@@ -67,6 +67,8 @@ class Collective:
 
 
 END = Collective("the end of the step")
+BREAK = "the break "
+"""Ranks announce a break like a collective: with this, and then its name."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,8 @@ def compare(calls: Mapping[str, Sequence[Collective]]) -> Fault | None:
                 f"{'-' if call == usual else '+'} {rank}: {call.signature}  {call.where}".rstrip()
                 for rank, call in made.items()
             ]
-            summary = f"collective {number} differs between ranks: {made[odd].signature} against {usual.signature}"
+            at_break = any(call.signature.startswith(BREAK) for call in (made[odd], usual))
+            what = "a break" if at_break else f"collective {number}"
+            summary = f"{what} differs between ranks: {made[odd].signature} against {usual.signature}"
             return Fault(odd, summary, made[odd].where, "\n".join(lines))
     return None

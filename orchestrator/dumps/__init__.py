@@ -1,0 +1,1 @@
+"""Writing, reading, comparing and drawing debug dumps. Nothing here imports torch."""

@@ -1,0 +1,46 @@
+"""Finds the model's line in what is left of a rank that died or got stuck."""
+
+import re
+
+from orchestrator_workers.dumping import last_line
+from orchestrator_workers.protocol.errors import Fault, is_model_file
+from orchestrator_workers.protocol.records import Event
+from orchestrator_workers.protocol.redaction import without_secrets, without_values
+
+_FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.MULTILINE)
+_OUR_WORDS = ("Stacks of ", "Thread 0x", "Current thread 0x", "Fatal Python error", '  File "', "It was ")
+
+
+def line_in_stacks(stacks: str) -> str:
+    """`stacks` are as `faulthandler` writes them. They may come from a machine with other paths than this one's."""
+    for thread in reversed(stacks.split("(most recent call first)")):
+        frames = _FRAME.findall(thread)
+        ours = [place for place, (file, _) in enumerate(frames) if file.endswith("/orchestrator_workers/worker.py")]
+        for file, line in frames[: ours[0]] if ours else ():
+            if is_model_file(file) and not re.search(
+                r"/orchestrator_workers/|/lib/python3[.\d]*/(?!\w+-packages)", file
+            ):
+                return f"{file}:{line}"
+    return ""
+
+
+def _clean(words: str) -> str:
+    lines = words.strip().splitlines()
+    return "\n".join(
+        without_secrets(line) if line.startswith(_OUR_WORDS) else without_values(line, serving=True) for line in lines
+    )
+
+
+def died(ending: str, busy: bool) -> Event:
+    """`ending` is from `Process.end`."""
+    summary, _, words = ending.partition("\n")
+    where, exact = (crashed, True) if (crashed := line_in_stacks(words)) else last_line.parse(words)
+    fields = {"summary": without_secrets(summary), "where": where, "exact": exact, "busy": busy}
+    return Event("died", fields | {"stacks": _clean(words)})
+
+
+def stuck(fault: Fault, ending: str) -> Event:
+    """The fault's detail holds the stacks of every rank."""
+    own = fault.detail.partition(f"Stacks of {fault.rank}:")[2].partition("Stacks of ")[0]
+    where, exact = (found, True) if (found := line_in_stacks(own)) else last_line.parse(ending)
+    return Event("stuck", {"summary": fault.summary, "where": where, "exact": exact, "stacks": _clean(fault.detail)})

@@ -1,0 +1,99 @@
+"""The line of the model that a rank ran last, kept where it outlives the rank: SIGKILL leaves no time for last words.
+
+The process that started the rank owns a page of memory, and the rank writes to it.
+"""
+
+import functools
+import mmap
+import os
+import re
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType, FrameType
+from typing import Any
+
+from ..protocol.errors import is_model_file
+
+_VARIABLE = "ORCHESTRATOR_LAST_LINE_PAGE"
+_RUNNING, _SEEN = b"R", b"S"
+_WORDS = {_RUNNING: "It was running", _SEEN: "It was last seen at"}
+_SENTENCE = re.compile(rf"^({'|'.join(_WORDS.values())}) (.+:\d+)$", re.MULTILINE)
+
+
+class LastLine:
+    """The owner's end. The rank must be started with `environment`."""
+
+    def __init__(self) -> None:
+        self._descriptor = os.memfd_create("orchestrator-last-line")
+        os.ftruncate(self._descriptor, mmap.PAGESIZE)
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._close.atexit = False
+        self.environment = {_VARIABLE: f"/proc/{os.getpid()}/fd/{self._descriptor}"}
+
+    def take(self) -> str:
+        """Once the rank has ended: a sentence for its last words, or nothing if it kept no dump."""
+        note = os.pread(self._descriptor, mmap.PAGESIZE, 0).partition(b"\0")[0] if self._close.alive else b""
+        self._close()
+        return f"\n{_WORDS[note[:1]]} {note[1:].decode(errors='replace')}\n" if note[1:] else ""
+
+
+def parse(last_words: str) -> tuple[str, bool]:
+    """The line that `take` gave, and whether the rank ended in that very line."""
+    found = _SENTENCE.search(last_words)
+    return (found[2], found[1] == _WORDS[_RUNNING]) if found else ("", False)
+
+
+@functools.cache
+def _note(file: str, line: int) -> bytes:
+    return _RUNNING + f"{file}:{line}".encode(errors="replace")[2 - mmap.PAGESIZE :] + b"\0"
+
+
+class Tracer:
+    """The rank's end."""
+
+    def __init__(self) -> None:
+        self._page: Any = bytearray(mmap.PAGESIZE)
+        with suppress(KeyError, OSError), open(os.environ[_VARIABLE], "r+b") as file:
+            self._page = mmap.mmap(file.fileno(), mmap.PAGESIZE)
+        self._exact = False
+
+    @contextmanager
+    def following(self, on: bool = True) -> Iterator[None]:
+        """Note every line of the model that this thread runs. A debugger that is attached comes first."""
+        before = sys.gettrace()
+        if before not in (None, self._called):
+            yield
+            return
+        sys.settrace(self._called if on else None)
+        outer, self._exact = self._exact, on
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+            self._exact = outer
+
+    def sample(self, stack: Iterable[tuple[CodeType, int]]) -> None:
+        """For the times when following would cost too much. `stack` starts with the innermost frame."""
+        for code, line in () if self._exact else stack:
+            if is_model_file(code.co_filename):
+                self._write(_SEEN + _note(code.co_filename, line)[1:])
+                return
+
+    def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
+        return self._moved if is_model_file(frame.f_code.co_filename) else None
+
+    def _moved(self, frame: FrameType | None, event: str, argument: Any) -> Any:
+        if event == "return" and frame:  # The rest of the caller's line comes next, and has no event of its own.
+            frame = frame.f_back
+            while frame and frame.f_trace is None:
+                frame = frame.f_back
+        if frame:
+            self._write(_note(frame.f_code.co_filename, frame.f_lineno))
+        else:
+            self._page[:1] = _SEEN
+        return self._moved
+
+    def _write(self, note: bytes) -> None:
+        self._page[: len(note)] = note
