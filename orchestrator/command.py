@@ -17,7 +17,18 @@ from .ladder import MODES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _RECIPE_FORMAT = 1
-_OPTIONS = ("tp", "dp", "device", "dtype", "executor", "seed", "timeout_s", "random_weights", "trust_remote_code")
+_OPTIONS: tuple[str, ...] = (
+    "tp",
+    "dp",
+    "device",
+    "dtype",
+    "executor",
+    "seed",
+    "timeout_s",
+    "random_weights",
+    "trust_remote_code",
+)
+_OPTIONS += ("debug_dump_path", "ray_address", "cpus_per_rank", "gpus_per_rank", "placement_timeout_s")
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,7 +40,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, name: str, purpose: str | None, files: Sequence[str], lists: Sequence[Sequence[str]]) -> None:
         super().__init__(prog=f"python -m orchestrator.{name}", description=purpose, allow_abbrev=False)
-        self._files, self._lists = files, [("tp_plan",), *lists]
+        self._files, self._lists = ("debug_dump_path", *files), [("tp_plan",), *lists]
         add = self.add_argument
         add("--config", type=Path, metavar="FILE.toml", help="any of these options; the command line overrides it")
         add = self.add_argument_group("ranks").add_argument
@@ -39,6 +50,12 @@ class Parser(argparse.ArgumentParser):
         add("--executor", default="spawn", help="how ranks are started: spawn or ray")
         add("--timeout-s", type=float, default=60, help="how long a rank may get no further (default 60)")
         add("--seed", type=int, help="for random weights, a model function and sampling")
+        add("--debug-dump-path", type=Path, metavar="DIR", help="write each rank's debug dump under this folder")
+        add = self.add_argument_group("with --executor ray").add_argument
+        add("--ray-address", metavar="HOST:PORT", help="default RAY_ADDRESS, or a cluster that runs on this machine")
+        add("--cpus-per-rank", type=float, help="default 1")
+        add("--gpus-per-rank", type=float, help="1, which is the default on GPUs, or a fraction")
+        add("--placement-timeout-s", type=float, default=60, help="how long to wait for room (default 60)")
         add = self.add_argument_group("model").add_argument
         add("--model", help=f"a Hub id, a folder or package.module:function (default {DEFAULT_MODEL})")
         add("--tp-plan", action="append", metavar="MODULE=STYLE", help="in place of the model's own; may be repeated")

@@ -4,8 +4,9 @@ import atexit
 import os
 import secrets
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, Self
 
 from orchestrator_workers.protocol import messages as m
@@ -16,11 +17,14 @@ from orchestrator_workers.protocol.votes import spell
 from . import sources, weights
 from .arguments import Dynamic
 from .config import Options, dtype_name
+from .dumps.writer import Dump
+from .executors.base import Executor
 from .executors.spawn import SpawnExecutor, gpus
 from .fleet import Fleet
 from .progress import CaptureBar
 from .remote import FleetThread, RemoteHost, pack
 from .report import GenerationReport, RankReport, Report, StepReport
+from .scaling import Scaler
 from .step import Step
 
 
@@ -29,6 +33,17 @@ def options_from(given: Mapping[str, Any]) -> Options:
     for name in given.keys() - set(known):
         raise UsageError(f"Unknown option {name!r}. The options are {', '.join(known)}.")
     return Options(**{**given, "device": str(given.get("device", "auto")), "dtype": dtype_name(given.get("dtype"))})
+
+
+def executor_for(options: Options) -> Executor:
+    """Making one starts nothing, and fails at once if there is nowhere to run."""
+    if options.executor == "spawn":
+        return SpawnExecutor(options)
+    try:
+        from .executors.ray.executor import RayExecutor
+    except ImportError as error:
+        raise UsageError(f'executor="ray" needs Ray, which cannot be imported ({error}): pip install ray') from error
+    return RayExecutor(options)
 
 
 class Orchestrator:
@@ -49,12 +64,13 @@ class Orchestrator:
         dtype: Any = None,
         executor: str = "spawn",
         seed: int | None = None,
+        debug_dump_path: Any = None,
         **more: Any,
     ) -> None:
         named = {"tp": tp, "dp": dp, "tp_plan": tp_plan, "device": device, "dtype": dtype, "executor": executor}
-        self.options = options = options_from({**named, "seed": seed, **more})
+        self.options = options = options_from({**named, "seed": seed, "debug_dump_path": debug_dump_path, **more})
         self.seed = secrets.randbits(32) if seed is None else int(seed)
-        starter = SpawnExecutor(options)
+        starter = executor_for(options)
         model = sources.Checkpoint(model, options) if isinstance(model, (str, os.PathLike)) else model
         self._pretrained, parcel = None, None
         if isinstance(model, sources.Checkpoint):
@@ -66,16 +82,18 @@ class Orchestrator:
         # Random weights stand in for a checkpoint, so without a seed they are the same in every run.
         weights_seed = 0 if options.random_weights and seed is None else self.seed
         plan = dict(tp_plan) if tp_plan else None
-        self._fleet = Fleet(m.Source(origin, options.dtype, plan, weights_seed), options, starter, self.seed)
+        self._dump = Dump.open(options.debug_dump_path, vars(options) | {"seed": self.seed})
+        source = m.Source(origin, options.dtype, plan, weights_seed)
+        self._fleet = Fleet(source, options, starter, self.seed, self._dump)
         self._fleet.bar = CaptureBar() if options.progress else None
-        if self._pretrained and options.spare:
+        if self._pretrained and options.spare and options.executor == "spawn":
             kernels = "triton" if gpus(options) else "orchestrator_workers.kernels.cpu"
             self._fleet.spare_imports = (
                 type(model.skeleton).__module__,
                 "orchestrator_workers.models.pretrained",
                 kernels,
             )
-        self.thread = FleetThread(self._fleet)
+        self.thread, self._scaler = FleetThread(self._fleet), Scaler(self._fleet)
         self._close = weakref.finalize(self, _close, self.thread, parcel)
         self._steps: weakref.WeakKeyDictionary[Step, None] = weakref.WeakKeyDictionary()
         self.describe_generation: Callable[[], tuple[StepReport, GenerationReport]] | None = None
@@ -131,9 +149,37 @@ class Orchestrator:
         command = m.Apply(pack(function, "The function"))
         return {name: wire.loads(data) for name, data in self.thread.run(lambda: self._fleet.ask(command)).items()}
 
+    def add_replica(self) -> int:
+        """Start one more replica while the others serve. It takes requests once it holds their weights and graphs."""
+        return self._rescale(self._scaler.add)
+
+    def remove_replica(self, replica: int | None = None) -> int:
+        """End a replica once it has answered its requests. By default, one that is down, or else the last."""
+        return self._rescale(lambda: self._scaler.remove(replica))
+
+    def _rescale(self, change: Callable[[], Coroutine[Any, Any, int]]) -> int:
+        async def counted() -> int:
+            index = await change()
+            self.options = replace(self.options, dp=len(self.replicas))
+            return index
+
+        return self.thread.run(counted)
+
+    @property
+    def replicas(self) -> list[int]:
+        """Their numbers, as `step.on` takes them."""
+        return self._scaler.members
+
     @property
     def pids(self) -> dict[str, int]:
         return {name: pid for replica in self._fleet.live for name, pid in replica.pids.items()}
+
+    def debug_dump_folder(self, rank: str) -> Path | None:
+        """The folder of one rank's debug dump, by the rank's name, or None when dumps are off."""
+        known = [one.name for replica in self._fleet.replicas for one in replica.ranks]
+        if rank not in known:
+            raise UsageError(f"There is no rank {rank!r}. The ranks are {', '.join(known)}.")
+        return self._dump.folder(rank) if self._dump else None
 
     def report(self) -> Report:
         ranks = []

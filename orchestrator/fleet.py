@@ -17,7 +17,9 @@ from orchestrator_workers.protocol.votes import Objection, Phase
 from .captured import Captured
 from .config import Options
 from .connection import Connection
-from .executors.base import Executor
+from .dumps.writer import Dump
+from .executors.base import Executor, NoRoom
+from .guard import Guard
 from .ladder import Policy, step_down
 from .progress import CaptureBar
 from .replica import Replica, gather_all
@@ -31,14 +33,19 @@ _EXACTLY = Policy(strict=True)
 
 
 class Fleet:
-    def __init__(self, source: m.Source, options: Options, executor: Executor, seed: int) -> None:
+    def __init__(
+        self, source: m.Source, options: Options, executor: Executor, seed: int, dump: Dump | None = None
+    ) -> None:
         grid = [[Rank(i, j, options.tp, options.dp) for i in range(options.tp)] for j in range(options.dp)]
-        self.replicas = [Replica(ranks, executor, options.timeout_s) for ranks in grid]
+        self._source, self._options, self._seed, self._executor = source, options, seed, executor
+        self._dump, self._guard = dump, Guard(source)
+        self.replicas = [self.new_replica(ranks) for ranks in grid]
         self.programs: dict[int, Captured] = {}
+        self.awaited: dict[Replica, asyncio.Task[None]] = {}
+        """Replicas that lost their place, and what brings each back once there is room."""
         self.asleep = False
         self.bar: CaptureBar | None = None
         self.spare_imports: Sequence[str] = ()
-        self._source, self._options, self._seed, self._executor = source, options, seed, executor
         self._updates: list[tuple[wire.Parcel, frozenset[str]]] = []
         self._only_checked: list[wire.Parcel] = []
         self._checksum: int | None = None
@@ -47,6 +54,9 @@ class Fleet:
         self._tasks: set[asyncio.Task[Any]] = set()
         self.router = Router(self.replicas, self.programs, self._stir)
         self.replicas[0].on_bucket = lambda: self.bar.advance() if self.bar else None
+
+    def new_replica(self, ranks: Sequence[Rank]) -> Replica:
+        return Replica(ranks, self._executor, self._options.timeout_s, self._guard, self._dump)
 
     @property
     def live(self) -> list[Replica]:
@@ -64,6 +74,7 @@ class Fleet:
         return task
 
     async def start(self) -> None:
+        await self._executor.reserve([rank for replica in self.replicas for rank in replica.ranks])
         self.begin(watch(self.replicas, self._options.timeout_s))
         await gather_all(map(self._bring_up, self.replicas))
         self._keep_spare()
@@ -81,9 +92,12 @@ class Fleet:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(replica.close(grace_s=1.5) for replica in self.replicas), self._executor.close())
+        await asyncio.gather(*(replica.close(grace_s=1.5) for replica in self.replicas))
+        await self._executor.close()
         for parcel, _ in self._updates:
             parcel.close()
+        if self._dump:
+            self._dump.close()
 
     # Operations. Each waits for the requests that came before it, and holds back those that come after.
 
@@ -115,6 +129,7 @@ class Fleet:
     async def update_weights(self, parcel: wire.Parcel, names: frozenset[str]) -> None:
         async with self._exclusive():
             await self._everywhere(m.UpdateWeights(parcel.address, dry_run=True))
+            self._guard.weights_updated()
             # From here on it is decided: a rank that fails to take it is replaced by one that starts with it.
             self._updates = [update for update in self._updates if not update[1] <= names] + [(parcel, names)]
             if self.asleep:
@@ -154,6 +169,36 @@ class Fleet:
             await self._repair_all()
             usages = await self._everywhere(m.Measure()) if self.live else []
             return {c.name: (c.process.pid, usage) for c, usage in zip(self.connections, usages, strict=True)}
+
+    async def admit(self, replica: Replica) -> None:
+        """Bring a new replica up while the others serve. If it cannot be made like them, they stay as they are."""
+        await self._executor.reserve(replica.ranks)
+        async with self._lock:
+            if replica.index == len(self.replicas):
+                self.replicas.append(replica)
+            self.router.open_lane(replica)
+            try:
+                await self._bring_up(replica)
+            except (OrchestratorError, OSError):
+                await self._retire(replica)
+                raise
+            self.router.dispatch()
+
+    async def dismiss(self, replica: Replica) -> None:
+        self.router.close_lane(replica)
+        lane = self.router.lanes[replica.index]
+        while lane.running or lane.pinned:
+            await asyncio.sleep(0.005)
+        async with self._lock:
+            await self._retire(replica)
+
+    async def _retire(self, replica: Replica) -> None:
+        if waiting := self.awaited.pop(replica, None):
+            waiting.cancel()
+            await asyncio.wait([waiting])
+        self.router.retire(replica, Fault(replica.ranks[0].name, "its replica was removed"))
+        await replica.close(grace_s=1.5)
+        await self._executor.release(replica.ranks)
 
     @asynccontextmanager
     async def _exclusive(self, awake: bool = False) -> AsyncIterator[None]:
@@ -287,6 +332,9 @@ class Fleet:
             try:
                 await self._bring_up(replica, first_try=not failures and kills < _MOST_REPAIRS)
                 break
+            except NoRoom as error:
+                await self._do_without(replica, error)
+                continue
             except (OrchestratorError, OSError) as error:
                 summary, _, detail = str(error).partition("\n")
                 rank = getattr(error, "rank", None) or replica.ranks[0].name
@@ -294,10 +342,34 @@ class Fleet:
             killed = any(c.fault and c.fault.killed for c in replica.connections)
             failures, kills = failures + (not killed), kills + killed
             if failures >= _MOST_REPAIRS or kills >= _MOST_KILLS:
-                replica.abandoned = fault
-                self.router.failures.append(fault)
-                await replica.close(grace_s=0)
+                await self._abandon(replica, fault)
         self.router.dispatch()
+
+    async def _abandon(self, replica: Replica, fault: Fault) -> None:
+        replica.abandoned = fault
+        self.router.failures.append(fault)
+        await replica.close(grace_s=0)
+
+    async def _do_without(self, replica: Replica, why: NoRoom) -> None:
+        """Only the last replica is waited for here. Any other would hold up the upkeep of those that serve."""
+        if self.live == [replica]:
+            try:
+                return await self._executor.reserve(replica.ranks)
+            except NoRoom as error:
+                why = error
+        await self._abandon(replica, Fault(why.rank or replica.ranks[0].name, str(why)))
+        self.awaited[replica] = self.begin(self._bring_back(replica))
+
+    async def _bring_back(self, replica: Replica) -> None:
+        while True:
+            with suppress(OrchestratorError):
+                await self._executor.reserve(replica.ranks)
+                break
+            await asyncio.sleep(1)
+        async with self._lock:
+            del self.awaited[replica]
+            self.router.open_lane(replica)
+            await self._repair(replica)
 
     async def _bring_up(self, replica: Replica, first_try: bool = True) -> None:
         """Make a replica like the others: its group, weights, programs and graphs. Only then does it serve."""

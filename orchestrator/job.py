@@ -1,16 +1,11 @@
 """What the launch command does with its arguments."""
 
-import pkgutil
-import re
-import sys
 from argparse import Namespace
-from collections.abc import Callable
 from concurrent.futures import Future, as_completed
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub.utils
 import transformers
 from torch import Tensor
 
@@ -20,8 +15,9 @@ from orchestrator_workers.protocol.errors import UsageError, first_line
 from orchestrator_workers.protocol.messages import Pretrained
 
 from .arguments import unpack
+from .command import import_function, names_a_function, quieten_libraries, rank_options
 from .config import Options, whole_number
-from .controller import Orchestrator, options_from
+from .controller import Orchestrator, executor_for, options_from
 from .executors.spawn import gpus
 from .output import Output, show, tell
 from .prompts import read_prompts
@@ -37,19 +33,15 @@ _PROMPTS = (
     "Write a haiku about a fast computer.",
     "Name three prime numbers.",
 )
-_OPTIONS = ("tp", "dp", "device", "dtype", "executor", "seed", "timeout_s", "random_weights", "trust_remote_code")
 _CLASSIFIER = "ForSequenceClassification"
 _ENCODED_AT_ONCE = 1024
 """Enough to sort by length and fill the buckets, and little to lose to an interrupt."""
 
 
 def run(arguments: Namespace, default_model: str) -> None:
-    transformers.logging.set_verbosity_error()
-    huggingface_hub.utils.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        huggingface_hub.utils.disable_progress_bars()
+    quieten_libraries()
     job = _Job(arguments)
-    model: Any = _function(arguments.model) if _names_a_function(arguments.model) else arguments.model
+    model: Any = import_function(arguments.model) if names_a_function(arguments.model) else arguments.model
     if arguments.example:
         job.run_example(model)
     elif (task := arguments.task or job.task_of(model)) == "generate":
@@ -58,20 +50,6 @@ def run(arguments: Namespace, default_model: str) -> None:
         job.encode(model, task)
     else:
         raise UsageError(f"--task {task} needs a Hub id or a folder as its --model.")
-
-
-def _names_a_function(model: str | None) -> bool:
-    return model is not None and bool(re.fullmatch(r"[\w.]+:[\w.]+", model)) and not Path(model).exists()
-
-
-def _function(name: str) -> Callable[[], Any]:
-    try:
-        found = pkgutil.resolve_name(name)
-    except Exception as error:  # Importing runs the user's code.
-        raise UsageError(f"Cannot import {name}: {type(error).__name__}: {first_line(error)}") from error
-    if not callable(found):
-        raise UsageError(f"{name} is a {type(found).__name__}, not a function.")
-    return found
 
 
 def _prompts(arguments: Namespace) -> list[tuple[str, Any]]:
@@ -85,12 +63,6 @@ def _prompts(arguments: Namespace) -> list[tuple[str, Any]]:
     return prompts
 
 
-def _plan(entries: list[str] | None) -> dict[str, str] | None:
-    for entry in (entry for entry in entries or () if entry.count("=") != 1):
-        raise UsageError(f"--tp-plan takes MODULE=STYLE, such as up=colwise, not {entry!r}.")
-    return dict(entry.split("=") for entry in entries) if entries else None
-
-
 class _Job:
     """Making one checks all that can be checked without the model."""
 
@@ -101,19 +73,16 @@ class _Job:
             raise UsageError("--example needs a --model.")
         if arguments.batch and not arguments.example:
             raise UsageError("--batch goes with --example. For prompts, use --max-batch.")
-        if arguments.random_weights and _names_a_function(arguments.model):
-            raise UsageError("--random-weights is for a Hub id or a model folder, not for a function.")
         for size in arguments.batch or ():
             whole_number("batch", size)
         self._arguments = arguments
-        self._options = {name: getattr(arguments, name) for name in _OPTIONS}
-        self._options |= {"progress": True, "tp_plan": _plan(arguments.tp_plan)}
+        self._options = rank_options(arguments)
         self._settings = {
             name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")
         }
         Settings(**self._settings)
         check_sizes(max_batch=arguments.max_batch)
-        gpus(self.checked)
+        gpus(self.checked) if self.checked.executor == "spawn" else executor_for(self.checked)
         self._prompts, self._output = _prompts(arguments), Output(arguments.output)
 
     @property
@@ -158,17 +127,7 @@ class _Job:
         show(f"\n{ranks.report()}")
 
     def _check_prompts(self, model: LanguageModel) -> list[tuple[int, ...]]:
-        assert model.limits
-        made_up = self.checked.random_weights or callable(model.model)
-        as_chat = not self._arguments.raw and getattr(model.tokenizer, "chat_template", None)
-        tokens = []
-        for label, prompt in self._prompts:
-            if isinstance(prompt, str) and model.tokenizer is None and made_up:
-                prompt = [byte % model.limits.vocabulary for byte in prompt.encode(errors="replace")]
-            elif isinstance(prompt, str) and prompt and as_chat:
-                prompt = [{"role": "user", "content": prompt}]
-            tokens.append(model.encode(prompt, label))
-        return tokens
+        return [model.encode_message(prompt, label, self._arguments.raw) for label, prompt in self._prompts]
 
     def generate(self, model: LanguageModel) -> None:
         # What a function builds is known only once a rank has called it.
@@ -229,7 +188,7 @@ class _Job:
             self._finish(encoder.ranks)
 
     def run_example(self, model: Any) -> None:
-        make_example = _function(self._arguments.example)
+        make_example = import_function(self._arguments.example)
         try:
             example = make_example()
         except Exception as error:

@@ -2,16 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from orchestrator_workers.fingerprint import Identify
 from orchestrator_workers.protocol import messages as m
 from orchestrator_workers.protocol.channel import encode
 from orchestrator_workers.protocol.errors import Fault
 from orchestrator_workers.protocol.grid import Rank
 
 from .connection import Connection
+from .dumps.writer import Dump
 from .executors.base import Executor
+from .guard import Guard
 
 
 def first_fault(answers: Iterable[m.Answer]) -> Fault | None:
@@ -21,8 +24,11 @@ def first_fault(answers: Iterable[m.Answer]) -> Fault | None:
 
 
 class Replica:
-    def __init__(self, ranks: Sequence[Rank], executor: Executor, timeout_s: float) -> None:
+    def __init__(
+        self, ranks: Sequence[Rank], executor: Executor, timeout_s: float, guard: Guard, dump: Dump | None
+    ) -> None:
         self.ranks, self.index, self._executor, self._timeout_s = ranks, ranks[0].dp_rank, executor, timeout_s
+        self._guard, self._dump = guard, dump
         self.connections: list[Connection] = []
         self.pids: dict[str, int] = {}
         """A dead rank keeps its entry until its replacement has started."""
@@ -31,6 +37,8 @@ class Replica:
         """Why the present group broke."""
         self.abandoned: Fault | None = None
         """Why it could not be repaired."""
+        self.removed = False
+        """The user gave it up. It also counts as abandoned."""
         self.generating = False
         self.groups_formed = 0
         self.on_break: Callable[[Replica, Fault], None] = lambda replica, fault: None
@@ -44,6 +52,7 @@ class Replica:
         command: Any,
         on_answer: Callable[[Connection, m.Answer], None] | None = None,
         to: Sequence[Connection] | None = None,
+        variants: Mapping[Connection, Any] | None = None,
     ) -> None:
         self._number += 1
         frame = encode((self._number, command))
@@ -57,7 +66,8 @@ class Replica:
                 if answer.fault and answer.fatal:
                     connection.end(answer.fault)
 
-            connection.send(self._number, frame, answered if on_answer else None)
+            own = encode((self._number, variants[connection])) if variants else frame
+            connection.send(self._number, own, answered if on_answer else None)
 
     async def gather(self, command: Any, to: Sequence[Connection] | None = None, abort: bool = False) -> list[m.Answer]:
         """With `abort`, one rank's failure frees the others, for commands in which they could not learn of it."""
@@ -69,7 +79,10 @@ class Replica:
             if not futures[connection].done():
                 futures[connection].set_result(answer)
 
-        self.send(command, answered, to)
+        variants = None
+        if isinstance(command, (Identify, m.Load, m.UpdateWeights)):
+            variants = dict(zip(futures, await gather_all(_provide(c, command) for c in futures), strict=True))
+        self.send(command, answered, to, variants)
         return await asyncio.gather(*futures.values())
 
     async def ask(self, command: Any, to: Sequence[Connection] | None = None, abort: bool = False) -> list[Any]:
@@ -117,6 +130,7 @@ class Replica:
         self.connections, self.fault, self._bystanders = list(kept.values()), None, set()
         fresh = [await self._start(rank) for rank in self.ranks if rank not in kept]
         await gather_all(self.ask(m.Assign(c.rank, c.process.place), [c]) for c in fresh)
+        await self._guard.admit(fresh, self.ask)
         meeting = None
         if len(self.ranks) > 1:
             one_host = len({connection.process.place.host for connection in self.connections}) == 1
@@ -126,7 +140,7 @@ class Replica:
         return frozenset() if fresh else frozenset.intersection(*held)
 
     async def _start(self, rank: Rank) -> Connection:
-        connection = Connection(rank, await self._executor.start(rank), self._on_event)
+        connection = Connection(rank, await self._executor.start(rank), self._on_event, self._dump)
         await asyncio.shield(connection.open())
         self.pids[rank.name] = connection.process.pid
         self.connections = sorted([*self.connections, connection], key=lambda other: other.rank.index)
@@ -138,8 +152,16 @@ class Replica:
             self.fail(Fault(self.ranks[0].name, "the orchestrator was closed"))
         self.send(m.Shutdown())
         for connection in self.connections:
-            connection.end(grace_s=grace_s)
+            connection.dismiss(grace_s)
         await asyncio.gather(*(connection.ended() for connection in self.connections))
+
+
+async def _provide(connection: Connection, command: Any) -> Any:
+    try:
+        return await connection.process.provide(command)
+    except OSError as error:
+        connection.end(Fault(connection.name, f"the model's files could not be brought to it: {error}"))
+        return command
 
 
 async def gather_all(work: Iterable[Any]) -> list[Any]:

@@ -57,6 +57,8 @@ class _Lane:
     has_state: bool = False
     state_losses: list[Fault] = field(default_factory=list)
     accepted_losses: int = 0
+    closed_at: int | None = None
+    """It is being removed, and takes no request from this arrival on."""
 
 
 class Router:
@@ -64,7 +66,7 @@ class Router:
         self, replicas: Sequence[Replica], programs: Mapping[int, Captured], wake_fleet: Callable[[], None]
     ) -> None:
         """`wake_fleet` is called when a repair or a capture is needed, and while the gate is closed."""
-        self.lanes = [_Lane(replica) for replica in replicas]
+        self.lanes: list[_Lane] = []
         self.gate: int | None = None
         """Requests from this arrival on must wait."""
         self.paused = False
@@ -77,7 +79,25 @@ class Router:
         self._shared: deque[Job] = deque()
         self._wake_fleet, self._arrivals, self._tickets = wake_fleet, itertools.count(), itertools.count(1)
         for replica in replicas:
-            replica.on_break, replica.on_tokens = self._broke, self._tokens
+            self.open_lane(replica)
+
+    def open_lane(self, replica: Replica) -> None:
+        """For a new replica, or one that comes back."""
+        if replica.index == len(self.lanes):
+            self.lanes.append(_Lane(replica))
+        self.lanes[replica.index].closed_at, replica.abandoned, replica.removed = None, None, False
+        replica.on_break, replica.on_tokens = self._broke, self._tokens
+
+    def close_lane(self, replica: Replica) -> None:
+        """It still finishes what it is running, and what already waits for it alone."""
+        self.lanes[replica.index].closed_at = next(self._arrivals)
+
+    def retire(self, replica: Replica, why: Fault) -> None:
+        self.close_lane(replica)
+        replica.abandoned, replica.removed, replica.serving = why, True, False
+        if (lane := self.lanes[replica.index]).has_state:
+            lane.state_losses.append(why)
+        self.dispatch()
 
     def submit(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -152,6 +172,9 @@ class Router:
         lanes = self.lanes if job.replica is None else [self.lanes[job.replica]]
         if self.refusal:
             return OrchestratorError(self.refusal)
+        if job.replica is not None and (closed_at := lanes[0].closed_at) is not None and job.arrival > closed_at:
+            advice = "Pick another with step.on(), or call add_replica()."
+            return RankError(f"Replica {job.replica} was removed. {advice}", lanes[0].replica.ranks[0].name)
         if all(lane.replica.abandoned for lane in lanes) and (fault := lanes[0].replica.abandoned):
             return RankError(f"No replica is left to serve this. {fault.text()}", fault.rank)
         if (
@@ -168,7 +191,11 @@ class Router:
         spec = job.program.spec
         room = spec.max_batch + spec.max_batch // 4 if isinstance(spec, m.DecoderSpec) else _CALLS_IN_FLIGHT
         room = 1 if job.strikes == MOST_TRIES - 1 else room
-        lanes = self.lanes if job.replica is None else [self.lanes[job.replica]]
+        lanes = (
+            (lane for lane in self.lanes if lane.closed_at is None)
+            if job.replica is None
+            else [self.lanes[job.replica]]
+        )
         free = [lane for lane in lanes if lane.replica.serving and len(lane.running) < (1 if lane.alone else room)]
         return min(free, key=lambda lane: (len(lane.running), lane.last_ticket), default=None)
 

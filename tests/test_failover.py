@@ -14,9 +14,10 @@ PROMPTS = random_prompts(12, 40)
 
 
 @pytest.fixture(scope="module")
-def generator(device):
+def generator(device, executor):
     """Two NCCL ranks that take turns on one card are slow, so the GPU generates less."""
-    with Generator(tiny("llama"), tp=2, dp=2, device=device, max_batch=4, max_prefill_tokens=32) as generator:
+    sizes = {"max_batch": 4, "max_prefill_tokens": 32}
+    with Generator(tiny("llama"), tp=2, dp=2, device=device, executor=executor, **sizes) as generator:
         generator.count = 300 if device == "cpu" else 24
         yield generator
 

@@ -29,8 +29,8 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def fleet(script):
-    with Orchestrator(Net(script), tp=2, dp=2, tp_plan=PLAN, device="cpu", timeout_s=4) as ranks:
+def fleet(script, executor):
+    with Orchestrator(Net(script), tp=2, dp=2, tp_plan=PLAN, device="cpu", timeout_s=4, executor=executor) as ranks:
         yield ranks
 
 
@@ -55,6 +55,8 @@ def replaced(ranks, before):
     return [name for name, pid in ranks.pids.items() if pid != before[name]]
 
 
+@pytest.mark.on_ray(kind="raise", phase="verify")
+@pytest.mark.on_ray(kind="exit", phase="capture")
 @pytest.mark.parametrize("phase", [*PHASES, "roll_back", "drop"])
 @pytest.mark.parametrize("kind", ["raise", "exit", "stall"])
 def test_one_fault_in_any_phase_ends_with_the_same_graphs_everywhere(ranks, script, model, kind, phase):
@@ -115,6 +117,7 @@ def test_a_model_that_fails_in_eager_too_is_an_error(ranks, script):
     assert graph_set(ranks) == []
 
 
+@pytest.mark.on_ray
 @pytest.mark.parametrize("rank", ["rank_0_dp_0", VICTIM])
 def test_collectives_that_differ_are_refused_with_a_diff(ranks, script, rank):
     before = ranks.pids
@@ -140,6 +143,7 @@ def test_a_rollback_restores_state_and_random_generators(ranks, script):
     assert ranks.apply(look) == before
 
 
+@pytest.mark.on_ray(kind="stall holding the lock")
 @pytest.mark.parametrize("kind", ["stall", "stall holding the lock", "stop"])
 def test_a_stuck_rank_is_named_with_every_stack(ranks, script, kind):
     script.arm(kind, VICTIM, "warm_up")
@@ -160,6 +164,7 @@ def test_a_slow_rank_is_waited_for(ranks, script, model):
     assert replaced(ranks, before) == []
 
 
+@pytest.mark.on_ray
 @pytest.mark.parametrize("options", [{"mode": "eager"}, {"method": "with_break"}])
 def test_a_rank_that_raises_between_collectives_while_serving_frees_its_peers(ranks, script, model, options):
     step, before = ranks.capture((X,), batch=[4], **options), ranks.pids
@@ -195,6 +200,7 @@ def test_a_strict_step_that_a_replacement_cannot_capture_fails_alone(ranks, scri
     check(step, model)
 
 
+@pytest.mark.on_ray
 def test_calls_in_flight_survive_a_death(ranks, script, model):
     step, before = ranks.capture((X,), batch=[4], method="with_break"), ranks.pids
     script.arm("exit", VICTIM)
@@ -237,6 +243,7 @@ def test_a_replacement_that_cannot_capture_makes_all_step_down(ranks, script, mo
     assert graph_set(ranks) == ["batch=1: full", "batch=4: eager"]
 
 
+@pytest.mark.on_ray
 def test_lost_state_raises_until_it_is_restarted(ranks, model):
     step, stateless = ranks.capture((X,), method="accumulate"), ranks.capture((X,))
     first, on_the_other = step(X), [step.on(1)(X), step.on(1)(X)]
@@ -252,6 +259,7 @@ def test_lost_state_raises_until_it_is_restarted(ranks, model):
     torch.testing.assert_close([step(X), step(X)], [first, second])
 
 
+@pytest.mark.on_ray
 def test_upkeep_is_safe_while_calls_are_in_flight(ranks, model, script):
     step, other = ranks.capture((X,), batch=[8]), Net(script).requires_grad_(False)
     other.down.weight.mul_(2)

@@ -15,7 +15,7 @@ from torch import nn
 
 from faults import PLAN, Net, Script, is_gone, wait_for
 from orchestrator import Orchestrator, OrchestratorError, RankError, UsageError
-from orchestrator.executors.spawn import usable_cores
+from orchestrator.executors.child import usable_cores
 
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "workers", ROOT / "tests"]))}

@@ -59,8 +59,8 @@ def eager():
 
 
 @pytest.fixture(scope="module")
-def ranks(device, eager):
-    with Orchestrator(eager, tp=2, dp=2, tp_plan=PLAN, device=device, seed=5) as ranks:
+def ranks(device, eager, executor):
+    with Orchestrator(eager, tp=2, dp=2, tp_plan=PLAN, device=device, seed=5, executor=executor) as ranks:
         yield ranks
 
 
@@ -149,9 +149,9 @@ def test_state_stays_on_one_replica_unless_the_caller_picks_another(ranks, eager
         step.on(2)
 
 
-def test_a_seed_reproduces_a_factorys_weights_and_each_replicas_draws(device):
+def test_a_seed_reproduces_a_factorys_weights_and_each_replicas_draws(device, executor):
     def run():
-        with Orchestrator(lambda: Sandwich(nn.Dropout(0.5)), dp=2, device=device, seed=7) as ranks:
+        with Orchestrator(lambda: Sandwich(nn.Dropout(0.5)), dp=2, device=device, seed=7, executor=executor) as ranks:
             weights = list(ranks.apply(lambda module: module.up.weight.tolist()).values())
             step = ranks.capture((torch.ones(4, WIDTH),))
             return weights, [step.on(replica)(torch.ones(4, WIDTH)).tolist() for replica in (0, 0, 1)]
@@ -160,11 +160,11 @@ def test_a_seed_reproduces_a_factorys_weights_and_each_replicas_draws(device):
     assert first == run() and weights[0] == weights[1] and draws[0] != draws[1] and draws[0] != draws[2]
 
 
-def test_all_ranks_start_alike_from_a_factory_that_no_seed_reaches(device):
+def test_all_ranks_start_alike_from_a_factory_that_no_seed_reaches(device, executor):
     def factory():
         torch.manual_seed(int.from_bytes(os.urandom(4)))
         return Sandwich(nn.GELU())
 
-    with Orchestrator(factory, tp=2, tp_plan={"up": "colwise_rep"}, device=device) as ranks:
+    with Orchestrator(factory, tp=2, tp_plan={"up": "colwise_rep"}, device=device, executor=executor) as ranks:
         first, second = ranks.apply(lambda module: module.down.weight).values()
     assert torch.equal(first, second)

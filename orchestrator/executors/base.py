@@ -2,8 +2,9 @@
 
 import socket
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
+from orchestrator_workers.protocol.errors import OrchestratorError
 from orchestrator_workers.protocol.grid import Rank
 from orchestrator_workers.protocol.messages import Place
 
@@ -20,13 +21,22 @@ ENVIRONMENT: Mapping[str, str] = {
 }
 
 
+class NoRoom(OrchestratorError):
+    """There is no place for some ranks now. There may be later."""
+
+
 class Process(Protocol):
     pid: int
     place: Place
+    local: bool
+    """It is on the controller's own host: the sockets reach it directly, and each can open the other's /proc paths."""
     commands: socket.socket
     control: socket.socket
 
     def alive(self) -> bool: ...
+
+    async def provide(self, command: Any) -> Any:
+        """The same `Identify`, `Load` or `UpdateWeights`, naming files that this rank can open."""
 
     async def stacks(self) -> str:
         """Where its threads are now. This must work while native code holds the interpreter lock."""
@@ -36,7 +46,14 @@ class Process(Protocol):
 
 
 class Executor(Protocol):
-    async def start(self, rank: Rank) -> Process: ...
+    async def reserve(self, ranks: Sequence[Rank]) -> None:
+        """Find places for the ranks of whole replicas, or wait for those that they lost. Raises `NoRoom`."""
+
+    async def release(self, ranks: Sequence[Rank]) -> None:
+        """Give up the places of ranks that have ended."""
+
+    async def start(self, rank: Rank) -> Process:
+        """Raises `NoRoom`, without a long wait, if the rank's place has gone."""
 
     def keep_spare(self, modules: Sequence[str]) -> None:
         """Have one idle process ready with these modules imported, for the next `start`."""

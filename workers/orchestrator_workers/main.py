@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
 from .protocol.channel import Channel
 from .protocol.messages import Abort, Pong
@@ -25,6 +26,7 @@ class Monitor:
 
     def __init__(self, control: socket.socket) -> None:
         self.on_abort: Callable[[int], None] = lambda number: None
+        self.on_stack: Callable[[Any], None] = lambda stack: None
         self._channel, self._main = Channel(control), threading.get_ident()
         self._places: set[int] = set()
         threading.Thread(target=self._serve, name="orchestrator-monitor", daemon=True).start()
@@ -43,6 +45,7 @@ class Monitor:
     def _pong(self) -> Pong:
         """Slow work keeps reaching stacks that it has not been in before. A wait or an endless loop does not."""
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._current_frames()[self._main])]
+        self.on_stack(stack)
         places, place = self._places, hash(tuple(stack))
         moved = place not in places
         places.add(place)
@@ -70,14 +73,13 @@ def main(
         os.environ.pop(name, None)
     os.environ.update(environment)
     monitor = Monitor(control)
-
-    from .worker import Worker
-
-    for name in preload:
-        with suppress(ImportError):
-            importlib.import_module(name)
     code = 1
     try:
+        from .worker import Worker
+
+        for name in preload:
+            with suppress(ImportError):
+                importlib.import_module(name)
         Worker(Channel(commands), monitor).serve()
         code = 0
     except (EOFError, ConnectionError):

@@ -30,9 +30,9 @@ class Resident:
         self._engine, self._group, self._device, self._source = engine, engine.group, engine.device, source
         self._group.used = collectives.rank_was_asked = False
         self._shard, checksum = loading.load(source, self._group.rank, self._device)
-        self._model = self._shard.model
+        self.model = self._shard.model
         self._decoder_fusion = Fusion()
-        self._steps = Steps(engine, self._model, partial(check_plan, self._shard, self._group))
+        self._steps = Steps(engine, self.model, partial(check_plan, self._shard, self._group))
         self._asleep: dict[UntypedStorage, Tensor | int] = {}
         self.loop: DecodeLoop | None = None
         engine.give_back_memory()
@@ -44,7 +44,7 @@ class Resident:
             case m.Call():
                 return self._call(command)
             case m.Describe(method):
-                return positional_names(self._model, method)
+                return positional_names(self.model, method)
             case m.Define(key, spec):
                 with self._group.checked([]):
                     return self._define(key, spec)
@@ -95,7 +95,7 @@ class Resident:
 
     def _apply(self, function: Callable[[Any], Any]) -> bytes:
         """A change on one rank would set it apart from the others, and from the graphs, so it is undone and refused."""
-        checkpoint, recorder = Checkpoint(self._model, self._device), Recorder(self._device, lambda hazard: None)
+        checkpoint, recorder = Checkpoint(self.model, self._device), Recorder(self._device, lambda hazard: None)
         own = {t.untyped_storage() for t in checkpoint.attributes.tensors if t.layout == torch.strided}
 
         def save_before_writing(op: Any, arguments: list[Any], written: list[Tensor]) -> None:
@@ -105,7 +105,7 @@ class Resident:
         recorder.listening, recorder.before_op = False, save_before_writing
         try:
             with self._group.checked([]), recorder:
-                result = function(self._model)
+                result = function(self.model)
             answer = wire.dumps(result, answer=True)
             changes = [change.path for change in checkpoint.attributes.changes()]
             if changes or checkpoint.written():
@@ -128,7 +128,7 @@ class Resident:
         ]
         for program in self._engine.programs.values():
             disposable += getattr(program, "caches", None) or []
-        for tensor in Attributes(self._model).tensors:
+        for tensor in Attributes(self.model).tensors:
             if tensor.is_cuda and (storage := tensor.untyped_storage()) not in self._asleep:
                 self._asleep[storage] = as_bytes(storage).cpu()
         for storage in (tensor.untyped_storage() for tensor in disposable if tensor is not None):
@@ -147,7 +147,7 @@ class Resident:
 
     def _measure(self) -> m.Usage:
         on_gpu = self._device.type == "cuda"
-        storages = {parameter.untyped_storage() for parameter in self._model.parameters()}
+        storages = {parameter.untyped_storage() for parameter in self.model.parameters()}
         return m.Usage(
             str(self._device),
             {

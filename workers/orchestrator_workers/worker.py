@@ -158,7 +158,7 @@ class Worker:
                 self._resident = None  # Its memory is free before the new one takes any.
                 self._resident = Resident(self._engine, source)
                 if self._journal:
-                    self._journal.describe(**about.model(self._resident._model))
+                    self._journal.describe(**about.model(self._resident.model))
                 return self._resident.loaded
             case _:
                 return self._resident.carry_out(command)

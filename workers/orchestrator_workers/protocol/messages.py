@@ -149,6 +149,8 @@ class DecoderSpec:
     context: int
     cache_bytes: int
     cache_tokens: int | None
+    compile: bool = False
+    split_at: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
