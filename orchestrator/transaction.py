@@ -7,7 +7,17 @@ from dataclasses import replace
 from enum import StrEnum
 
 from orchestrator_workers.protocol.errors import CaptureError, Fault, OrchestratorError
-from orchestrator_workers.protocol.votes import Findings, Objection, Order, Phase, Shape, Vote, compare, spell
+from orchestrator_workers.protocol.votes import (
+    BREAK_DIFFERS,
+    Findings,
+    Objection,
+    Order,
+    Phase,
+    Shape,
+    Vote,
+    compare,
+    spell,
+)
 
 from .ladder import Policy, Standing, culprit, step_down
 
@@ -156,7 +166,9 @@ class Transaction:
                 shaky.add(shape) if objection.fault.secondhand else raised[shape].append(objection)
         for shape in self.standings if self.state is Phase.REHEARSE and not self.lost else ():
             firsthand = raised.get(shape, [])
-            comparable = all(objection.mismatch for objection in firsthand) and (firsthand or shape not in shaky)
+            # Votes list no breaks, so of those only the ranks themselves can tell.
+            mismatches = all(o.mismatch and not o.fault.summary.startswith(BREAK_DIFFERS) for o in firsthand)
+            comparable = mismatches and (firsthand or shape not in shaky)
             if comparable and (fault := compare({vote.rank: vote.collectives.get(shape, ()) for vote in votes})):
                 raised[shape] = [Objection(fault)]
         return raised

@@ -1,6 +1,7 @@
 """Finds the model's line in what is left of a rank that died or got stuck."""
 
 import re
+from typing import Any
 
 from orchestrator_workers.dumping import last_line
 from orchestrator_workers.protocol.errors import Fault, is_model_file
@@ -31,16 +32,20 @@ def _clean(words: str) -> str:
     )
 
 
+def _last_moment(stacks: str, ending: str) -> dict[str, Any]:
+    where, exact = (found, True) if (found := line_in_stacks(stacks)) else last_line.parse(ending)
+    return {"where": where, "code": last_line.code_at(where), "exact": exact}
+
+
 def died(ending: str, busy: bool) -> Event:
     """`ending` is from `Process.end`."""
     summary, _, words = ending.partition("\n")
-    where, exact = (crashed, True) if (crashed := line_in_stacks(words)) else last_line.parse(words)
-    fields = {"summary": without_secrets(summary), "where": where, "exact": exact, "busy": busy}
-    return Event("died", fields | {"stacks": _clean(words)})
+    fields = {"summary": without_secrets(summary), "busy": busy, "stacks": _clean(words)}
+    return Event("died", fields | _last_moment(words, ending))
 
 
 def stuck(fault: Fault, ending: str) -> Event:
     """The fault's detail holds the stacks of every rank."""
     own = fault.detail.partition(f"Stacks of {fault.rank}:")[2].partition("Stacks of ")[0]
-    where, exact = (found, True) if (found := line_in_stacks(own)) else last_line.parse(ending)
-    return Event("stuck", {"summary": fault.summary, "where": where, "exact": exact, "stacks": _clean(fault.detail)})
+    fields = {"summary": fault.summary.removeprefix("stuck: "), "stacks": _clean(fault.detail)}
+    return Event("stuck", fields | _last_moment(own, ending))

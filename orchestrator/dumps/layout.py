@@ -15,6 +15,10 @@ def rank_folder(root: Path, rank: str) -> Path:
     return root / rank
 
 
+def runs_in(folder: Path) -> set[str]:
+    return {path.name.partition(".")[0] for name in (ABOUT, EVENTS) for path in folder.glob(f"[0-9]*.{name}")}
+
+
 @dataclass(frozen=True)
 class Files:
     """Those of one rank in one run."""

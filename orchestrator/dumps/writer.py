@@ -45,7 +45,7 @@ class Dump:
 
     def __init__(self, root: Path, settings: Mapping[str, Any], background: bool) -> None:
         now = datetime.now(UTC)
-        self.root, self.run = root, f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+        self.root, self.run = root, f"{now:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
         self._about = {"run": self.run, "started": f"{now:{_TIME}}", "settings": plain_settings(settings)}
         self._epoch_s = time.time() - time.monotonic()  # The wall clock may jump, and the order of events must not.
         self._warned = False
@@ -120,9 +120,7 @@ class Dump:
     def _warn(self, why: str | None) -> None:
         if not self._warned:
             self._warned = True
-            text = (
-                f"The debug dump in {self.root} cannot be written: {why}. The ranks carry on; the dump will have gaps."
-            )
+            text = f"The debug dump in {self.root} cannot be written: {why}. The ranks carry on, and the dump has gaps."
             with suppress(DumpWarning):  # Not even a filter that makes errors of warnings may stop the ranks.
                 warnings.warn(text, DumpWarning, stacklevel=2)
 

@@ -136,7 +136,7 @@ class Worker:
                 return self._vote(command)
             case StartDump():
                 self._journal = CommandJournal(self._channel.send)
-                self._monitor.on_stack = self._journal.tracer.sample  # type: ignore[attr-defined]
+                self._monitor.on_stack = self._journal.tracer.sample
             case fingerprint.Identify(source):
                 own = fingerprint.take(source)
                 if self._journal:
@@ -212,7 +212,7 @@ class Worker:
             if engine.device.type == "cuda":
                 torch.cuda.synchronize()
             for key in list(engine.buckets):
-                engine.drop(key)
+                engine.drop(key, forget=release_everything)
         with self._joining:
             group.leave()
         return frozenset(engine.buckets)

@@ -21,7 +21,7 @@ from .tape import Site, Tape, leaves, written_by
 
 aten = torch.ops.aten
 _NOWHERE = Site()
-_HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__, Tensor.apply_}
+HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__, Tensor.apply_}
 _MOST_FILLS = 16
 _MASKED = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 
@@ -269,7 +269,7 @@ class _HostReads(TorchFunctionMode):
         recorder = self._recorder
         if not recorder.listening:
             pass
-        elif function in _HOST_READS or (function is Tensor.data_ptr and args[0].is_cpu):
+        elif function in HOST_READS or (function is Tensor.data_ptr and args[0].is_cpu):
             if not recorder.is_known(args[0]):
                 recorder.report(f"a tensor's values are read on the host (.{function.__name__}())")
         elif function in (torch.tensor_split, Tensor.tensor_split):

@@ -79,11 +79,13 @@ def _record(runner: Runner, inputs: Sequence[Tensor], listen: bool, unread: Iter
     def interrupt(call: Interruption) -> Any:
         nonlocal attributes, chance
         seen.breaks.append(call.name)
-        with recorder.deaf(), log.in_break(call.name) if log else nullcontext():
-            runner.group.announce(BREAK + call.name.partition(" (")[0])
+        with recorder.deaf(), log.aside() if log else nullcontext():
+            if listen:  # Eager ranks need not agree on their breaks.
+                runner.group.announce(BREAK + call.name.partition(" (")[0])
             note_changes()
             before = Attributes(program.root) if seen.changes else attributes
-            result = call.run()
+            with log.in_break(call.name) if log else nullcontext():
+                result = call.run()
             if changes := before.changes():
                 seen.volatile |= {change.path: change for change in changes}
             attributes = Attributes(program.root) if changes or seen.changes else attributes

@@ -19,8 +19,8 @@ from ..protocol.records import ABOUT, Document, Event, Output, Record, Text
 from ..protocol.redaction import without_secrets, without_values, words_of
 from ..protocol.votes import Collective, Objection, Order, Phase, Shape, Vote, spell
 from . import about
-from .last_line import Tracer
-from .operators import OperatorLog, code_at, summary
+from .last_line import Tracer, code_at
+from .operators import OperatorLog, summary
 
 
 class _Current(threading.local):
@@ -115,8 +115,11 @@ class Journal:
         self.event("vote", yes=yes, against=against, memory_bytes=about.memory_bytes(device))
 
     def objected(self, error: Exception, objection: Objection, shape: Shape) -> None:
-        flags = {"certain": objection.certain, "marked": objection.marked, "mismatch": objection.mismatch}
-        self.failed(error, objection.fault, bucket=spell(shape), **flags)
+        if objection.marked:  # The model asked for a break, so nothing has failed.
+            self.event("marked", bucket=spell(shape), summary=without_secrets(objection.fault.summary))
+        else:
+            flags = {"certain": objection.certain, "mismatch": objection.mismatch}
+            self.failed(error, objection.fault, bucket=spell(shape), **flags)
 
     def failed(
         self, error: BaseException, fault: Fault, serving: bool = False, request: Any = None, **more: Any

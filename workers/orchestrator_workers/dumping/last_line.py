@@ -4,6 +4,7 @@ The process that started the rank owns a page of memory, and the rank writes to 
 """
 
 import functools
+import linecache
 import mmap
 import os
 import re
@@ -15,6 +16,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ..protocol.errors import is_model_file
+from ..protocol.redaction import without_secrets
 
 _VARIABLE = "ORCHESTRATOR_LAST_LINE_PAGE"
 _RUNNING, _SEEN = b"R", b"S"
@@ -43,6 +45,12 @@ def parse(last_words: str) -> tuple[str, bool]:
     """The line that `take` gave, and whether the rank ended in that very line."""
     found = _SENTENCE.search(last_words)
     return (found[2], found[1] == _WORDS[_RUNNING]) if found else ("", False)
+
+
+def code_at(where: str) -> str:
+    """The dump is often read where the source is not."""
+    file, _, line = where.rpartition(":")
+    return without_secrets(linecache.getline(file, int(line)).strip())[:200] if line.isdecimal() else ""
 
 
 @functools.cache

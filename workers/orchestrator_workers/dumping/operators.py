@@ -1,10 +1,9 @@
 """The operators of one rehearsal, with the lines that called them. It keeps types and shapes, and no value."""
 
-import linecache
 import sys
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -13,17 +12,11 @@ from .. import compat
 from ..patching import override
 from ..protocol.errors import is_model_file
 from ..protocol.operators import comparable
-from ..protocol.redaction import without_secrets
 from ..protocol.votes import Collective
 from .about import describe
+from .last_line import code_at
 
 _SHARDING = "/orchestrator_workers/parallel/shard.py"
-
-
-def code_at(where: str) -> str:
-    """The dump is often read where the source is not."""
-    file, _, line = where.rpartition(":")
-    return without_secrets(linecache.getline(file, int(line)).strip())[:200] if line.isdecimal() else ""
 
 
 class OperatorLog:
@@ -36,21 +29,27 @@ class OperatorLog:
         self._breaks: list[tuple[str, int]] = []
         self._hazards: list[tuple[str, str]] = []
         self._inside = self._complete = False
+        self._captured, self._listing = 0, True
 
     def operator(self, op: Any, arguments: Sequence[Any]) -> None:
         """Before it runs, so that one which fails is listed too."""
-        if op.namespace == "profiler":
+        if not self._listing or op.namespace == "profiler":
             return
         self._note_collectives()
+        self._captured += not self._inside
         tensors = (value for value in arguments if isinstance(value, Tensor) and not value.is_nested)
         given = ", ".join(map(describe, tensors))
         self._operators.append((str(op), self._site(), given, len(self._breaks) if self._inside else 0))
 
+    def aside(self) -> AbstractContextManager[None]:
+        """For the engine's own operators."""
+        return override(self, "_listing", False)
+
     @contextmanager
     def in_break(self, name: str) -> Iterator[None]:
         if not self._inside:
-            self._breaks.append((name, len(self._operators)))
-        with override(self, "_inside", True):
+            self._breaks.append((name, self._captured))
+        with override(self, "_inside", True), override(self, "_listing", True):
             yield
 
     def finish(self, hazards: Sequence[tuple[str, str]]) -> None:
@@ -92,7 +91,7 @@ class OperatorLog:
                 for name, site, given, number in self._operators
             ],
             "collectives": [{"name": name, "site": site} for name, site in self._collectives],
-            "breaks": [{"name": name, "after_operators": count} for name, count in self._breaks],
+            "breaks": [{"name": name, "operators_before": count} for name, count in self._breaks],
             "hazards": [{"what": what, "where": where, "code": code_at(where)} for what, where in self._hazards],
         }
 
@@ -105,7 +104,7 @@ def summary(document: Mapping[str, Any]) -> dict[str, Any]:
 
     return {
         "complete": document["complete"],
-        "operators": len(document["operators"]),
+        "captured_operators": sum("in_break" not in entry for entry in document["operators"]),
         "collectives": len(document["collectives"]),
         "breaks": document["breaks"],
         "digests": [digest("collectives", False), digest("operators", False), digest("operators", True)],

@@ -16,7 +16,8 @@ def comparable(bucket: Mapping[str, Any], kind: str, uneven: bool) -> list[tuple
     Shapes and numbers never count, nor does what runs inside a break, or what sharding itself adds.
     """
     sites, kept = bucket["sites"], list[tuple[Key, int]]()
-    lines = [site["where"].rpartition("/")[2] for site in sites]  # Nodes may keep the code in different folders.
+    # Nodes may keep the code in different folders.
+    lines = [site.get("same_as", site["where"].rpartition("/")[2]) for site in sites]
     for place, entry in enumerate(bucket[kind]):
         name, site = entry["name"], entry["site"]
         if kind == "operators":

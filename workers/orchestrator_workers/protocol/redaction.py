@@ -20,6 +20,7 @@ _LIST = re.compile(r"[\[(]\s*+-?\d++(?:(?:,\s*+-?\d++){5,}+|(?:\s++-?\d++)++)\s*
 """Longer than a shape, or printed by NumPy."""
 _FRACTION = re.compile(r"(?<![\w.])\d++(?:\.\d*+(?:e[-+]?\d++)?+|e[-+]\d++)(?!\.\d|\w| ?(?:[KMGT]i?B|m?s)\b)")
 _NUMBER_OR_QUOTE = re.compile(r"(?<![\w.])\d[\d.]*+(?:e[-+]?\d+)?|(?<!\w)'[^'\n]*'|\"[^\"\n]*\"")
+_ROW = re.compile(rf"{HIDDEN}(?:(?:\]*+,\s*+\[*+| )-?{HIDDEN})+")
 _WORD = re.compile(r"\w+")
 
 
@@ -36,7 +37,8 @@ def without_values(text: str, private_words: Collection[str] = (), serving: bool
     text = _TENSOR.sub(rf"\1({HIDDEN})", without_secrets(text)[:_LONGEST_TEXT])
     if private_words:
         text = _WORD.sub(lambda word: HIDDEN if word[0].lower() in private_words else word[0], text)
-    return _NUMBER_OR_QUOTE.sub(HIDDEN, text) if serving else _FRACTION.sub(HIDDEN, _LIST.sub(HIDDEN, text))
+    text = _NUMBER_OR_QUOTE.sub(HIDDEN, text) if serving else _FRACTION.sub(HIDDEN, _LIST.sub(HIDDEN, text))
+    return _ROW.sub(HIDDEN, text)
 
 
 def words_of(text: str) -> set[str]:

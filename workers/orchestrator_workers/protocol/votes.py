@@ -69,6 +69,7 @@ class Collective:
 END = Collective("the end of the step")
 BREAK = "the break "
 """Ranks announce a break like a collective: with this, and then its name."""
+BREAK_DIFFERS = "a break differs"
 
 
 @dataclass(frozen=True)
@@ -112,15 +113,18 @@ def compare(calls: Mapping[str, Sequence[Collective]]) -> Fault | None:
         counts = Counter(row)
         if len(counts) > 1:
             made = dict(zip(calls, row, strict=True))
-            # Between equal camps, a rank that makes a call is likelier at fault than one that has finished.
-            odd = min(reversed(made), key=lambda rank: (counts[made[rank]], made[rank] == END))
+            # Between equal camps, a rank at a break is likeliest at fault, and one that has finished least. A new call
+            # is likelier at fault than one that all have made before.
+            earlier = next(iter(calls.values()))[: number - 1]
+            weights = {c: (counts[c], not c.signature.startswith(BREAK), c == END, c in earlier) for c in counts}
+            odd = min(reversed(made), key=lambda rank: weights[made[rank]])
             usual = next(call for call, _ in counts.most_common() if call != made[odd])
             lines = [
                 f"{'-' if call == usual else '+'} {rank}: {call.signature}  {call.where}".rstrip()
                 for rank, call in made.items()
             ]
             at_break = any(call.signature.startswith(BREAK) for call in (made[odd], usual))
-            what = "a break" if at_break else f"collective {number}"
-            summary = f"{what} differs between ranks: {made[odd].signature} against {usual.signature}"
+            what = BREAK_DIFFERS if at_break else f"collective {number} differs"
+            summary = f"{what} between ranks: {made[odd].signature} against {usual.signature}"
             return Fault(odd, summary, made[odd].where, "\n".join(lines))
     return None
