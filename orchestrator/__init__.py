@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from orchestrator_workers.protocol.errors import CaptureError, CaptureWarning, OrchestratorError, RankError, UsageError
+from orchestrator_workers.protocol.errors import (
+    CaptureError,
+    CaptureWarning,
+    DumpWarning,
+    OrchestratorError,
+    RankError,
+    UsageError,
+)
 
 from .fitting import Dim
 
@@ -38,6 +45,7 @@ __all__ = [
     "CaptureWarning",
     "Completion",
     "Dim",
+    "DumpWarning",
     "Encoder",
     "Generator",
     "Orchestrator",

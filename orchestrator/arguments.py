@@ -22,6 +22,10 @@ def unpack(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (example if type(example) is tuple else (example,)), {}
 
 
+def names_in(option: str | Sequence[str]) -> tuple[str, ...]:
+    return (option,) if isinstance(option, str) else tuple(option)
+
+
 def positional(names: Sequence[str], count: int) -> tuple[str, ...]:
     return (*names[:count], *map(str, range(len(names), count)))
 

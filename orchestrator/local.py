@@ -1,9 +1,11 @@
 """`capture`: the same engine and transaction, in the caller's own process."""
 
 import itertools
+import os
 import threading
 import weakref
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ import torch
 from orchestrator_workers.capture.attributes import Attributes
 from orchestrator_workers.capture.engine import Engine
 from orchestrator_workers.capture.module import positional_names
+from orchestrator_workers.dumping import about
+from orchestrator_workers.dumping.journal import Journal
 from orchestrator_workers.parallel.group import Group
 from orchestrator_workers.protocol import tree
 from orchestrator_workers.protocol.errors import UsageError
@@ -22,6 +26,7 @@ from orchestrator_workers.steps import Steps
 
 from . import arguments
 from .captured import Captured
+from .dumps.writer import Dump
 from .futures import settle, started
 from .ladder import Policy
 from .step import Step
@@ -29,7 +34,13 @@ from .transaction import End, Transaction
 
 
 def capture(
-    module_or_function: Any, example: Any, *, method: str = "forward", frozen: bool = False, **options: Any
+    module_or_function: Any,
+    example: Any,
+    *,
+    method: str = "forward",
+    frozen: bool = False,
+    debug_dump_path: Any = None,
+    **options: Any,
 ) -> Step:
     """Capture a module's method, or a function, on the device that its tensors are on.
 
@@ -42,7 +53,8 @@ def capture(
     devices = [tensor.device for tensor in tensors if not tensor.is_cpu]
     if devices and devices[0].type != "cuda":
         raise UsageError(f"Graphs can be captured on CUDA and on the CPU, but not on {devices[0]}.")
-    host = _LocalHost(module_or_function, devices[0] if devices else torch.device("cpu"))
+    dump = Dump.open(debug_dump_path, {**options, "method": method, "frozen": frozen}, background=False)
+    host = _LocalHost(module_or_function, devices[0] if devices else torch.device("cpu"), dump)
     fuse = options.get("fuse", True) and (frozen or bool(devices))  # Only the CPU's kernels need copies of the weights.
     return _LocalStep(host, names, example, method=method, **{**options, "fuse": fuse})
 
@@ -57,11 +69,16 @@ class _LocalStep(Step):
 class _LocalHost:
     replicas = 1
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._engine = Engine(Group(Rank(), Place(str(device), torch.get_num_threads())))
+    def __init__(self, model: Any, device: torch.device, dump: Dump | None) -> None:
+        journal = None
+        if dump:
+            dump.started(Rank(), os.getpid())
+            journal = Journal(partial(dump.write, Rank().name))
+            journal.describe(**about.process(device), **about.model(model))
+        self._engine = Engine(Group(Rank(), Place(str(device), torch.get_num_threads())), journal)
         self._steps, self._device = Steps(self._engine, model), device
         self._programs: list[Captured] = []
-        self._keys, self._lock = itertools.count(), threading.RLock()
+        self._keys, self._attempts, self._lock = itertools.count(), itertools.count(1), threading.RLock()
         self._stream: torch.Stream | None = None
         self._gpu = device.index if device.type == "cuda" else None
         weakref.finalize(self, self._engine.release).atexit = False
@@ -76,6 +93,8 @@ class _LocalHost:
         with self._lock, torch.inference_mode(False):
             self._notice_changes()
             program = Captured(next(self._keys), spec, policy)
+            if self._engine.journal:
+                self._engine.journal.defined(program.key, spec, example)
             program.defined = self._steps.define(program.key, spec, example)
             try:
                 self._transact(program)
@@ -87,7 +106,7 @@ class _LocalHost:
 
     def _transact(self, program: Captured) -> None:
         self._follow_stream()
-        deal = Transaction(program.key, [Rank().name], program.first_standings(), program.policy)
+        deal = Transaction(program.key, [Rank().name], program.first_standings(), program.policy, self._attempts)
         torch.clear_autocast_cache()  # Casts of the weights that the caller's autocast has cached would be baked in.
         try:
             with torch.cuda.device(self._device if self._device.type == "cuda" else -1), self._steps.capturing():

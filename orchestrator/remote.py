@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
@@ -101,9 +102,12 @@ class RemoteHost:
     def __init__(self, thread: FleetThread, owner: object) -> None:
         """It keeps its `owner` alive, since the ranks end with that."""
         self._thread, self._fleet, self._owner = thread, thread.fleet, owner
-        self.replicas = len(self._fleet.replicas)
         self.programs: list[Captured] = []
-        self._epochs = [len(lane.state_losses) for lane in self._fleet.router.lanes]
+        self._epochs = Counter({i: len(lane.state_losses) for i, lane in enumerate(self._fleet.router.lanes)})
+
+    @property
+    def replicas(self) -> int:
+        return len(self._fleet.replicas)
 
     def restart(self) -> None:
         self._thread.post(self._fleet.router.accept_losses)

@@ -35,7 +35,8 @@ _MOST_REMEMBERED = 4096
 class Host(Protocol):
     """Where a step runs: on ranks, or in this process."""
 
-    replicas: int
+    @property
+    def replicas(self) -> int: ...
 
     def capture(self, spec: ModuleSpec, example: Any, policy: Policy) -> Captured: ...
 
@@ -116,8 +117,8 @@ class Step:
         args, kwargs = arguments.unpack(example)
         named = arguments.by_name(names, args, kwargs)
         axes, buckets = arguments.dimensions(names, named, batch, dynamic)
-        lists = [(value,) if isinstance(value, str) else tuple(value) for value in (state, split_at)]
-        self._spec = ModuleSpec(method, b"", axes, buckets, lists[0], fuse, compile, lists[1], eager_segments)
+        state, split_at = arguments.names_in(state), arguments.names_in(split_at)
+        self._spec = ModuleSpec(method, b"", axes, buckets, state, fuse, compile, split_at, eager_segments)
         self._first = self._capture(self._spec, self._policy, named, len(args))
 
     @property

@@ -16,6 +16,7 @@ from orchestrator_workers.protocol import messages as m
 from orchestrator_workers.protocol import wire
 from orchestrator_workers.protocol.errors import UsageError
 
+from ..arguments import names_in
 from ..captured import Bucket, Captured
 from ..config import whole_number
 from ..controller import Orchestrator, options_from
@@ -179,6 +180,8 @@ class Generator:
         cache_tokens: int | None = None,
         tokenizer: Any = None,
         mode: str = "auto",
+        compile: bool = False,
+        split_at: Sequence[str] = (),
         strict: bool = False,
         **options: Any,
     ) -> None:
@@ -196,7 +199,8 @@ class Generator:
             free = min(c.loaded.free_bytes // c.process.place.sharing for c in connections if c.loaded)
             max_batch = int(max_batch or (256 if on_gpu else 16))
             per_step = max(int(max_prefill_tokens or (2048 if on_gpu else 128)), max_batch, 2)
-            spec = m.DecoderSpec(max_batch, per_step, model.context, free // 2, cache_tokens and int(cache_tokens))
+            sizes = max_batch, per_step, model.context, free // 2, cache_tokens and int(cache_tokens)
+            spec = m.DecoderSpec(*sizes, bool(compile), names_in(split_at))
             self._program = self.ranks.thread.add(spec, policy)
             self._program.warn(stacklevel=2)
         except BaseException:

@@ -39,7 +39,7 @@ def blocks():
 
 
 def check(step, module, device):
-    for rows in (2, 3, 8):
+    for rows in (1, 2, 3, 8):
         x = torch.randn(rows, 8, device=device)
         torch.testing.assert_close(step(x), module(x), atol=1e-5, rtol=1e-4)
     assert not step.misses
@@ -51,7 +51,7 @@ def compile_and_count(device, split_at):
 
     module = blocks().to(device)
     step = capture(
-        module, (torch.randn(4, 8, device=device),), batch=[2, 4, 8], compile=True, strict=True, split_at=split_at
+        module, (torch.randn(4, 8, device=device),), batch=[1, 4, 8], compile=True, strict=True, split_at=split_at
     )
     check(step, module, device)
     assert all(bucket.optimised for bucket in step.buckets)
@@ -104,6 +104,15 @@ def test_a_function_is_compiled_around_its_breaks(device, compiler):
     step = capture(function, (torch.randn(4, 8, device=device),), batch=[8], compile=True, strict=True)
     check(step, function, device)
     assert [(bucket.mode, bucket.segments, bucket.optimised) for bucket in step.buckets] == [("breakable", 3, True)]
+
+
+def test_a_branch_on_a_size_of_one_is_compiled_for_that_size(device, compiler):
+    def function(x):
+        return x.clamp(max=100) * 2 if len(x) == 1 else x * 2
+
+    step = capture(function, (torch.randn(4, 8, device=device),), batch=[1, 4], compile=True, strict=True)
+    assert step(torch.full((1, 8), 500.0, device=device)).unique().tolist() == [200]
+    assert all(bucket.optimised for bucket in step.buckets) and not step.misses
 
 
 @pytest.mark.parametrize("split_at", ["*.act", "Softplus", "aten::softplus", "tests::halve"])

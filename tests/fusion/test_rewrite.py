@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from orchestrator import break_graph
 from orchestrator_workers.decoder.program import DecoderProgram
 from orchestrator_workers.fusion.rewrite import Fusion
 from orchestrator_workers.parallel import collectives
@@ -66,6 +67,20 @@ def test_an_activation_without_a_kernel_is_left_alone(fuse):
 def test_a_hook_inside_a_block_is_not_fused_away(fuse):
     model = tiny("llama")
     model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda module, args, out: out.clamp(max=1e4))
+    assert whole_blocks(fuse(model)) == ["layers.1"]
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda module, args, out: out * 2 if out.max() > 1e4 else out,
+        lambda module, args, out: out * 2 if out[0, 0].tolist()[0] > 1e4 else out,
+        lambda module, args, out: break_graph(),
+    ],
+)
+def test_a_branch_that_was_not_taken_and_a_break_are_not_fused_away(fuse, hook):
+    model = tiny("llama")
+    model.model.layers[0].mlp.register_forward_hook(hook)
     assert whole_blocks(fuse(model)) == ["layers.1"]
 
 

@@ -1,5 +1,7 @@
 """Every private torch call, and every difference between the torch versions that we support."""
 
+# ruff: noqa: E402
+
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -8,12 +10,20 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from .fingerprint import require_torch
+from .patching import override
+
+require_torch(torch.__version__)  # An older torch lacks some of the names below.
+
 from torch._C._distributed_c10d import AllgatherOptions, _create_work_from_future  # type: ignore[attr-defined]
 from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["AllgatherOptions", "DispatchMode", "OpOverload", "StorageWeakRef"]
+
+_ASKED = "asked_by_the_model"
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 """The frame of this code has the called module as its `self`."""
@@ -65,15 +75,44 @@ def compiler_settings(never_traced: Iterable[Any]) -> Iterator[None]:
     """Frames of the `never_traced` functions, and all below them, run as they are."""
     from torch._dynamo.eval_frame import set_code_exec_strategy
     from torch._dynamo.types import FrameAction, FrameExecStrategy
+    from torch._dynamo.variables import SymNodeVariable
     from torch.fx.experimental import _config
 
     shapes: Any = _config
     for function in never_traced:
         set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    evaluate = SymNodeVariable.evaluate_expr
+
+    def noted(variable: Any, *arguments: Any) -> Any:
+        if node := getattr(variable.sym_num, "node", None):
+            vars(node.shape_env).setdefault(_ASKED, []).append(node.expr)
+        return evaluate(variable, *arguments)
+
     # Floats are baked in, as everywhere in a graph; left symbolic they would become tensors on the host. And a batch
     # size that happens to equal a width must not be tied to it, or the next bucket would compile again.
-    with torch._dynamo.config.patch(recompile_limit=64, specialize_float=True), shapes.patch(use_duck_shape=False):
+    with (
+        torch._dynamo.config.patch(recompile_limit=64, specialize_float=True),
+        shapes.patch(use_duck_shape=False),
+        override(SymNodeVariable, "evaluate_expr", noted),
+    ):
         yield
+
+
+def admit_size_one(graph: torch.fx.GraphModule, inputs: list[Any]) -> None:
+    """Let a compiled piece serve sizes of 1, which the compiler would trace again. Call it before guards are made.
+
+    A size that the model's Python asked about, or that may be squeezed away, is left as it is.
+    """
+    from torch.utils._sympy.value_ranges import ValueRanges
+
+    if any("squeeze" in (name := str(node.target)) and "unsqueeze" not in name for node in graph.graph.nodes):
+        return
+    for shapes in {size.node.shape_env for size in inputs if isinstance(size, torch.SymInt)}:
+        asked = [shapes.replace(question) for question in vars(shapes).get(_ASKED, ())]
+        for symbol, bounds in list(shapes.var_to_range.items()):
+            alike = all(q.subs(symbol, 1) == q.subs(symbol, 2) for q in asked if symbol in q.free_symbols)
+            if bounds.lower == 2 < bounds.upper and alike:
+                shapes.var_to_range[symbol] = ValueRanges(1, bounds.upper)
 
 
 def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -85,6 +124,13 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         "triton.autotune_pointwise": False,  # One kernel serves every bucket, so tuning it for the first gains little.
     }
     return compile_fx(graph, inputs, config_patches=settings)
+
+
+def generated_code_to(keep: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
+    """Inductor hands over each module that it generates, or loads from its cache."""
+    from torch._inductor.graph import GraphLowering
+
+    return override(GraphLowering, "save_output_code", keep)
 
 
 def compile_cache_folder() -> str:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from .capture.attributes import Attributes
-from .capture.compiling import CompiledProgram
 from .capture.engine import Engine
 from .capture.module import Example, ModuleProgram
 from .capture.serving import replay_or_run
@@ -38,8 +37,7 @@ class Steps:
         self._surroundings = self._attributes.surroundings()
 
     def define(self, key: int, spec: ModuleSpec, example: Example) -> Defined:
-        kind = CompiledProgram if spec.compile or spec.split_at else ModuleProgram
-        program = self._engine.programs[key] = kind(self._model, spec, self._engine.device, example)
+        program = self._engine.programs[key] = ModuleProgram(self._model, spec, self._engine.device, example)
         program.check = self._check
         if spec.fuse and not spec.compile and self._engine.device.type == "cpu":
             self.fusion.fuse_linear_layers(program.modules.values())

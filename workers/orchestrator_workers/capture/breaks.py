@@ -6,7 +6,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any, TypeVar, overload
 
@@ -49,6 +49,18 @@ def handled_by(handler: Callable[[Interruption], Any] | None) -> Iterator[None]:
         yield
     finally:
         _current.handler = before
+
+
+def wrapped_by(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> AbstractContextManager[None]:
+    """Within this, each break's function is wrapped as it is met, for instance to bring a context to its replays."""
+    if (handler := _current.handler) is None:
+        return nullcontext()
+
+    def wrapping(call: Interruption) -> Any:
+        call.function = wrap(call.function)
+        return handler(call)
+
+    return handled_by(wrapping)
 
 
 def as_break(function: F, name: str) -> F:
@@ -136,7 +148,8 @@ class Break:
         run = functools.partial(self._function, *args, **kwargs)
         if self._discarded:
             return run
-        if type(self.result) is not Tensor or self._aliases_matter:
+        # One tensor that was an argument at the capture can bring no new aliasing.
+        if type(self.result) is not Tensor or (self._aliases_matter and not self._aliased):
             return lambda: self._write_back(run(), None)
         shape, dtype, copy = self.result.shape, self.result.dtype, self.result.copy_
 

@@ -79,20 +79,23 @@ class Bucket:
     volatile: set[str] = field(default_factory=set)
     padding: Padding = field(default_factory=Padding)
     keep_alive: Any = None
-    _cuts: dict[tuple[torch.Size, ...], _Cut] = field(default_factory=dict)
+    _cuts: dict[tuple[Any, ...], _Cut] = field(default_factory=dict)
 
     def pad_by(self, padding: Padding) -> None:
         self.padding, self._cuts = padding, {}
 
     def cut_for(self, tensors: Sequence[Tensor]) -> _Cut:
-        shapes = tuple([tensor.shape for tensor in tensors])
-        if (cut := self._cuts.get(shapes)) is None:
+        key = self.program.real_size if self.padding.rules else None, tuple([tensor.shape for tensor in tensors])
+        if (cut := self._cuts.get(key)) is None:
             if len(self._cuts) >= _MOST_CUTS:
                 self._cuts.clear()
-            cut = self._cuts[shapes] = self._make_cut(shapes)
+            cut = self._cuts[key] = self._make_cut(*key)
         return cut
 
-    def _make_cut(self, shapes: Sequence[torch.Size]) -> _Cut:
+    def _make_cut(self, real_size: int | None, shapes: Sequence[torch.Size]) -> _Cut:
+        if real_size is not None:
+            _, *breaks = self.padding.real_shapes({name: real_size for name, _ in self.shape})
+            return _Cut(True, self.inputs, [], self.results, list(zip(breaks[::2], breaks[1::2], strict=True)))
         real = dict(self.shape) | {axis.name: shapes[axis.tensor][axis.axis] for axis in self.program.axes}
         fits = all(self.padding.least.get(name, size) <= real[name] <= size for name, size in self.shape)
         margins = [

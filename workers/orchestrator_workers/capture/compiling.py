@@ -1,7 +1,7 @@
 """Piecewise compilation: Inductor compiles what lies between breaks, and the engine captures its kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -11,76 +11,77 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import compat
+from ..dumping import journal
 from ..patching import override
 from ..protocol import tree
 from ..protocol.errors import UsageError
-from ..protocol.messages import ModuleSpec
-from ..protocol.votes import Shape
 from .breaks import as_break, handled_by
 from .compile_cache import checked_cache
-from .module import Autocast, Example, ModuleProgram
 from .recorder import Recorder
 from .tape import Site, leaves
 
+Unit = tuple[Any, str]
+"""An object, and the name of its method that is compiled."""
 
-class CompiledProgram(ModuleProgram):
-    """A module with split points, compiled pieces, or both."""
 
-    def __init__(self, model: Any, spec: ModuleSpec, device: torch.device, example: Example) -> None:
-        super().__init__(model, spec, device, example)
-        self._spec_given, self._compiled = spec, False
-        self._operators = {call: name for name in spec.split_at if "::" in name for call in _spellings(name)}
-        patterns = (pattern for pattern in spec.split_at if "::" not in pattern)
-        self.split_points = frozenset().union(*map(self._modules_matching, patterns))
-        if spec.compile:
-            self.optimisations.append(partial(override, self, "_compiled", True))
+class Pieces:
+    """Where a program is split, and whether what lies between is compiled."""
 
-    def _modules_matching(self, pattern: str) -> list[str]:
-        kinds = {name: type(module).__name__ for name, module in self.modules.items() if name}
-        if matches := [name for name, kind in kinds.items() if fnmatchcase(name, pattern) or kind == pattern]:
-            return matches
-        raise UsageError(f"split_at names {pattern!r}, which is no module's name or class, and no library::operator.")
+    def __init__(self, modules: Mapping[str, nn.Module], split_at: Sequence[str], compile: bool) -> None:
+        self.compile, self._compiling = compile, False
+        self._operators = {call: name for name in split_at if "::" in name for call in _spellings(name)}
+        patterns = (pattern for pattern in split_at if "::" not in pattern)
+        self.split_points = frozenset().union(*(_matching(modules, pattern) for pattern in patterns))
 
-    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], autocast: Autocast) -> Any:
+    def compiled(self) -> AbstractContextManager[None]:
+        """The optimisation that a plan may turn on."""
+        return override(self, "_compiling", True)
+
+    @contextmanager
+    def running(self, modules: Mapping[str, nn.Module], whole: Unit, opaque: Sequence[Any] = ()) -> Iterator[None]:
+        """A model without repeated blocks is compiled `whole`. The compiler stops at the `opaque` functions."""
         recorder = Recorder.current()
         with ExitStack() as stack:
             # A rehearsal must see the model's own operators, so only the warm-up and the capture are compiled.
-            if self._compiled and recorder and not recorder.rehearsing:
-                for owner, name in self._units():
-                    stack.enter_context(override(owner, name, partial(_run_compiled, recorder, getattr(owner, name))))
+            if self._compiling and recorder and not recorder.rehearsing:
+                for owner, name in _repeated_blocks(modules) or [whole]:
+                    compiled = partial(_run_compiled, recorder, getattr(owner, name), opaque)
+                    stack.enter_context(override(owner, name, compiled))
             if self._operators:
                 stack.enter_context(_SplitAt(self._operators))
-            return super().call(args, kwargs, autocast)
+            yield
 
-    def _units(self) -> list[tuple[Any, str]]:
-        """The repeated blocks, which then share one compilation. A model without any is compiled whole."""
-        blocks: dict[str, nn.Module] = {}
-        for path, module in self.modules.items():
-            inside_a_block = any(f"{path}.".startswith(f"{block}.") for block in blocks)
-            if isinstance(module, (nn.ModuleList, nn.Sequential)) and not inside_a_block:
-                kinds = [type(child) for child in module]
-                for name, child in module.named_children():
-                    if kinds.count(type(child)) > 1 and any(True for _ in child.children()):
-                        blocks[f"{path}.{name}".lstrip(".")] = child
-        if blocks:
-            return [(block, "forward") for block in blocks.values()]
-        path, _, method = self._spec_given.method.rpartition(".")
-        owner = self.modules.get(path, self.root)
-        return [(owner, method)] if hasattr(owner, method) else [(self, "root")]
-
-    def warm_up(self, shape: Shape, run: Callable[[Sequence[Tensor]], Any]) -> None:
+    def warm_up(self, device: torch.device, run: Callable[[], Any]) -> None:
         """Compile and tune now, under conditions as like the capture's as can be: neither may happen during one."""
-        if not self._spec_given.compile:
-            return
-        recorder = Recorder(self._device, lambda hazard: None)
+        recorder = Recorder(device, lambda hazard: None)
 
         def interrupt(call: Any) -> Any:
             with recorder.deaf(), compat.unrecorded():
                 return tree.map_tensors(Tensor.clone, call.run())
 
-        inputs = self.example(shape)
         with checked_cache(), recorder.running(), handled_by(interrupt):
-            run(inputs)
+            run()
+
+
+def _matching(modules: Mapping[str, nn.Module], pattern: str) -> list[str]:
+    kinds = {name: type(module).__name__ for name, module in modules.items() if name}
+    if matches := [name for name, kind in kinds.items() if fnmatchcase(name, pattern) or kind == pattern]:
+        return matches
+    raise UsageError(f"split_at names {pattern!r}, which is no module's name or class, and no library::operator.")
+
+
+def _repeated_blocks(modules: Mapping[str, nn.Module]) -> list[Unit]:
+    """These share one compilation."""
+    blocks: dict[str, nn.Module] = {}
+    for path, module in modules.items():
+        if isinstance(module, (nn.ModuleList, nn.Sequential)) and not any(
+            f"{path}.".startswith(f"{block}.") for block in blocks
+        ):
+            kinds = [type(child) for child in module]
+            for name, child in module.named_children():
+                if kinds.count(type(child)) > 1 and any(True for _ in child.children()):
+                    blocks[f"{path}.{name}".lstrip(".")] = child
+    return [(block, "forward") for block in blocks.values()]
 
 
 def _spellings(name: str) -> list[Any]:
@@ -126,7 +127,11 @@ class _Relay(compat.DispatchMode):
 
 def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """Inductor, with each run of a piece entered on the tape as one operator."""
-    piece = compat.compile_graph(graph, inputs)
+    if dump := journal.current():
+        dump.keep("traced.txt", graph.print_readable(print_output=False))
+    with compat.generated_code_to(partial(dump.keep, "generated.txt")) if dump else ExitStack():
+        piece = compat.compile_graph(graph, inputs)
+    compat.admit_size_one(graph, inputs)
 
     def recorded(*args: Any) -> Any:
         recorder = Recorder.current()
@@ -140,9 +145,13 @@ def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., An
     return recorded
 
 
-def _run_compiled(recorder: Recorder, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_compiled(
+    recorder: Recorder, function: Callable[..., Any], opaque: Sequence[Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if not recorder.listening:  # The block is inside a break.
         return function(*args, **kwargs)
-    never_traced = (_Relay.__torch_dispatch__, _SplitAt.__torch_function__, as_break(print, ""))
+    never_traced = (_Relay.__torch_dispatch__, _SplitAt.__torch_function__, as_break(print, ""), *opaque)
+    for one in opaque:
+        compat.never_inline(one)
     with recorder.paused(), compat.compiler_settings(never_traced), _Relay(recorder):
         return torch.compile(function, backend=_backend, dynamic=True)(*args, **kwargs)

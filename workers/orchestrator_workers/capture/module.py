@@ -14,6 +14,7 @@ from ..protocol.errors import UsageError
 from ..protocol.messages import ModuleSpec
 from ..protocol.votes import Shape
 from .attributes import Attributes
+from .compiling import Unit
 from .program import Program, uncompiled
 from .recorder import Recorder
 from .stock import stand_in
@@ -52,11 +53,10 @@ def positional_names(model: Any, method: str) -> tuple[str, ...]:
 
 class ModuleProgram(Program):
     def __init__(self, model: Any, spec: ModuleSpec, device: torch.device, example: Example) -> None:
-        super().__init__(spec.buckets, {}, model, eager_segments=spec.eager_segments)
+        super().__init__(spec.buckets, device, {}, model, eager_segments=spec.eager_segments)
         self.axes = spec.axes if example.pad else ()
-        self._method, self._state_names, self._axes, self._device = spec.method, spec.state, spec.axes, device
+        self._method, self._state_names, self._axes = spec.method, spec.state, spec.axes
         self._positional, self._autocast = example.positional, example.autocast
-        self._compiles = spec.compile
         self._head = None if example.head is None else example.head.to(device)
         self.follow_model()
         self._spec, tensors = tree.flatten(example.named)
@@ -65,6 +65,7 @@ class ModuleProgram(Program):
         self.check: Callable[[Callable[[], Any], Callable[[], None]], None] | None = None
         """Given a way to run the step and a way to undo that, raises if the model is unfit."""
         callable_of(model, spec.method)
+        self.split(spec.split_at, spec.compile)
 
     def follow_model(self) -> None:
         """Find the modules and the declared state, which may have been rebound since the last capture."""
@@ -78,17 +79,23 @@ class ModuleProgram(Program):
         self._inference = any(tensor.is_inference() for tensor in found.tensors)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], autocast: Autocast) -> Any:
-        function = callable_of(self.root, self._method)
-        function = function if self._head is None else partial(self._head, function)
         with ExitStack() as modes:
-            if Recorder.current() and not self._compiles:
+            modes.enter_context(self.pieces.running(self.modules, self._whole()))
+            function = callable_of(self.root, self._method)
+            function = function if self._head is None else partial(self._head, function)
+            if Recorder.current() and not self.pieces.compile:
                 modes.enter_context(uncompiled())
             if self._inference:  # Tensors that were made in that mode can be written in no other.
                 modes.enter_context(torch.inference_mode())
-            if dtype := dict(autocast).get(self._device.type):
+            if dtype := dict(autocast).get(self.device.type):
                 # Cached casts of the weights would be baked in, and then miss every change to them.
-                modes.enter_context(torch.autocast(self._device.type, dtype, cache_enabled=False))
+                modes.enter_context(torch.autocast(self.device.type, dtype, cache_enabled=False))
             return function(*args, **kwargs)
+
+    def _whole(self) -> Unit:
+        path, _, method = self._method.rpartition(".")
+        owner = self.modules.get(path, self.root)
+        return (owner, method) if hasattr(owner, method) else (self, "root")
 
     def given(self, shape: Shape) -> list[Tensor] | None:
         resized = any(self._example[axis.tensor].shape[axis.axis] != dict(shape)[axis.name] for axis in self._axes)

@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -156,14 +156,8 @@ class PaddingStudy:
     def _eager(self, real: Mapping[str, int], branches: Branches | None = None) -> Observation | None:
         breaks: _Shapes = []
 
-        def interrupt(call: Interruption) -> Any:
-            breaks.append(_shapes_in((call.args, call.kwargs)))
-            result = call.run()
-            breaks.append(_shapes_in(None if call.discarded else result))
-            return result
-
         def run() -> Observation:
-            with handled_by(interrupt), self._careful():
+            with _noting_breaks(breaks), self._careful():
                 return self._run(self._cut(real), branches)
 
         seen = self._group.attempt(run)
@@ -243,6 +237,40 @@ class PaddingStudy:
     def _replayed(self, values: Sequence[Tensor], poison: float) -> Observation:
         bucket = self._bucket
         return self._runner.observe(lambda inputs: tree.unflatten(bucket.spec, bucket.call(inputs, poison)), values)
+
+
+def own_padding(runner: Runner) -> Padding:
+    """For a client that pads for itself: the axes of its breaks' tensors that are a multiple of its one dimension."""
+    ((name, size),) = runner.shape
+
+    def parts_at(size: int) -> _Shapes:
+        parts: _Shapes = [[]]
+        other = replace(runner, shape=((name, size),))
+        with _noting_breaks(parts):
+            other.observe(other.call, runner.program.example(other.shape))
+        return parts
+
+    if size == 1:
+        return Padding()
+    parts = parts_at(size)
+    shapes, smaller = ([shape for part in found for shape in part] for found in (parts, parts_at(size - 1)))
+    rules = {
+        (tensor, axis): SizeRule(name, size, 1, length - less)
+        for tensor, pair in enumerate(zip(shapes, smaller, strict=True))
+        for axis, (length, less) in enumerate(zip(*pair, strict=True))
+        if length and length == (length - less) * size
+    }
+    return Padding(shapes, list(map(len, parts)), rules)
+
+
+def _noting_breaks(parts: _Shapes) -> AbstractContextManager[None]:
+    def interrupt(call: Interruption) -> Any:
+        parts.append(_shapes_in((call.args, call.kwargs)))
+        result = call.run()
+        parts.append(_shapes_in(None if call.discarded else result))
+        return result
+
+    return handled_by(interrupt)
 
 
 def _shapes_in(value: Any) -> list[tuple[int, ...]]:

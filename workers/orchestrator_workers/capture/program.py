@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from ..protocol.messages import Axis
 from ..protocol.votes import Shape
+from .compiling import Pieces
 
 
 def uncompiled() -> AbstractContextManager[Any]:
@@ -22,6 +23,7 @@ def uncompiled() -> AbstractContextManager[Any]:
 @dataclass
 class Program(ABC):
     buckets: tuple[Shape, ...]
+    device: torch.device
     modules: Mapping[str, nn.Module]
     """Those that may become breaks."""
     root: Any = None
@@ -36,9 +38,11 @@ class Program(ABC):
     """Each alters the model for the length of a block."""
     stand_ins: Mapping[nn.Module, Callable[..., Any]] = field(default_factory=dict)
     """A `forward` that a graph can repeat, for modules whose own it cannot."""
-    split_points: frozenset[str] = frozenset()
-    """Modules that are breaks under every plan."""
+    pieces: Pieces = field(default_factory=lambda: Pieces({}, (), compile=False))
     eager_segments: bool = False
+    pads_itself: bool = False
+    """The client's one dimension may take any size, and it says in `real_size` how much of a replay is not padding."""
+    real_size: int | None = None
     pins_inputs: bool = False
     """The client leaves its inputs alone until the device has read them, so a call need not wait for that."""
     hazard: str | None = None
@@ -76,7 +80,13 @@ class Program(ABC):
 
     def warm_up(self, shape: Shape, run: Callable[[Sequence[Tensor]], Any]) -> None:
         """Do whatever the optimisations need before a capture and must not do during one."""
-        return None
+        if self.pieces.compile:
+            inputs = self.example(shape)
+            self.pieces.warm_up(self.device, lambda: run(inputs))
+
+    def split(self, split_at: Sequence[str], compile: bool) -> None:
+        self.pieces = Pieces(self.modules, split_at, compile)
+        self.optimisations += [self.pieces.compiled] if compile else []
 
     def note_embedding(self, tensor: int, rows: int) -> None:
         """The rehearsal saw this input used as ids into a table."""

@@ -28,7 +28,7 @@ def planned(program: Program, plan: Plan) -> Iterator[None]:
             stack.enter_context(override(module, "forward", forward))
         for optimisation in program.optimisations if plan.optimised else ():
             stack.enter_context(optimisation())
-        for name in plan.breaks | program.split_points:
+        for name in plan.breaks | program.pieces.split_points:
             module = program.modules[name]
             marked = as_break(module.forward, describe(inspect.getattr_static(type(module), "forward"), name))
             stack.enter_context(override(module, "forward", marked))

@@ -65,7 +65,7 @@ def _distance(result: Tensor, expected: Tensor) -> float:
     return float((errors / sizes.maximum(floor)).nan_to_num(math.inf, math.inf).max())
 
 
-class _Jitter(compat.DispatchMode):
+class Jitter(compat.DispatchMode):
     """Moves the result of every sum by up to a unit in the last place, as another kernel might."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class Judge:
             return True
         if not self._group.everyone(math.isfinite(error)):
             return False
-        with _Jitter():
+        with Jitter():
             jittered = rerun()
         noises = [_distance(one, other) for one, other in zip(jittered, expected, strict=False)]
         noise = max(filter(math.isfinite, noises), default=0)

@@ -39,7 +39,7 @@ class InputLayout:
     def __init__(self, shape: Shape, max_batch: int) -> None:
         ((kind, self.tokens),) = shape
         self.prefill = kind == "tokens"
-        rows = min(self.tokens, max_batch)
+        rows = min(1 << (self.tokens - 1).bit_length() if self.prefill else self.tokens, max_batch)
         self._lengths = [self.tokens] * 3 + [rows] * 7 + [2 * (self.tokens // TILE + rows) * self.prefill]
         self._starts = [0, *accumulate(length + length % 2 for length in self._lengths)]  # Kernels like 16 bytes.
         self.size = self._starts[-1]

@@ -95,6 +95,7 @@ class DecodeLoop:
         inputs, array, fields = slot.inputs[shape]
         layout.encode(batch, array, fields)
         program.map_pages(batch)
+        program.real_size = batch.tokens
         logits, miss = replay_or_run(self._engine, self._key, shape, [inputs])
         self._steps[shape, miss is None] += 1
         slot.drawn.copy_(program.latest, non_blocking=True)

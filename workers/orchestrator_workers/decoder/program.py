@@ -5,15 +5,18 @@ import inspect
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..capture.breaks import wrapped_by
 from ..capture.plan_check import check_plan
 from ..capture.program import Program
+from ..capture.runner import planned
 from ..capture.verification import Judge, distance
-from ..fusion.attention import Attending, PagedStep, attention_of, paged, unsupported
+from ..fusion.attention import Attending, PagedStep, attention_function, attention_of, paged, unsupported
 from ..fusion.rewrite import Fusion
 from ..kernels import ops, reference
 from ..kernels.reference import PAGE
@@ -23,7 +26,7 @@ from ..parallel.shard import Shard
 from ..patching import override
 from ..protocol.errors import OrchestratorError, UsageError
 from ..protocol.messages import DecoderSpec, Prompt
-from ..protocol.votes import Shape
+from ..protocol.votes import Plan, Shape
 from .inputs import InputLayout
 from .scheduler import Batch, Chunk, Scheduler
 from .scheduler import Sequence as Generation
@@ -37,8 +40,9 @@ class DecoderProgram(Program):
     def __init__(self, shard: Shard, group: Group, fusion: Fusion, spec: DecoderSpec) -> None:
         decode = [(("batch", size),) for size in _doubling(1, spec.max_batch)]
         prefill = [(("tokens", size),) for size in _doubling(32, spec.max_prefill_tokens)]
-        super().__init__((*decode, *prefill), dict(shard.model.named_modules()), pins_inputs=True)
-        self.spec, self.device = spec, torch.device(group.place.device)
+        device, modules = torch.device(group.place.device), dict(shard.model.named_modules())
+        super().__init__((*decode, *prefill), device, modules, pads_itself=True, pins_inputs=True)
+        self.spec = spec
         self.layouts = {shape: InputLayout(shape, spec.max_batch) for shape in self.buckets}
         self._first_prefill = prefill[0]
         self.page_table = torch.zeros(spec.max_batch, -(-spec.context // PAGE), dtype=torch.int32, device=self.device)
@@ -50,6 +54,7 @@ class DecoderProgram(Program):
         self._keeps_logits = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         self.caches: list[Tensor] | None = None
         self._layers: list[Attending] = []
+        self.split(spec.split_at, spec.compile)
         self._discover(fusion)
         self.pages = self._count_pages()
         self.cache_tokens = self.pages * PAGE
@@ -58,7 +63,7 @@ class DecoderProgram(Program):
             for how in self._layers
         ]
         self.scratch = [self.page_table, self.latest, *self.caches]
-        self.optimisations = [fusion.applied] if fusion else []
+        self.optimisations += [fusion.applied] if fusion else []
 
     def scheduler(self) -> Scheduler:
         return Scheduler(self.spec.max_batch, self.spec.max_prefill_tokens, self.pages, PAGE)
@@ -72,7 +77,10 @@ class DecoderProgram(Program):
             self._logits(self.layouts[shape], inputs[0])
 
         try:
-            fusion.fuse_decoder(self._model, self._shard.layout.styles, self.spec.context, run)
+            with planned(self, Plan("eager")):  # A block that holds a split point cannot be fused away.
+                fusion.fuse_decoder(
+                    self._model, self._shard.layout.styles, self.spec.context, run, not self.spec.compile
+                )
         except (OrchestratorError, torch.OutOfMemoryError):
             raise
         except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
@@ -110,15 +118,30 @@ class DecoderProgram(Program):
         keep = {"logits_to_keep": given.drawn_from} if layout.prefill and self._keeps_logits else {}
         # Given a mask, transformers does not search the positions for packed sequences, which it would do on the host.
         mask = self._unmasked[:, : layout.tokens]
-        with paged(self._model, step):
+        pieces = self.pieces.running(self.modules, (self._model, "forward"), [attention_function])
+        with paged(self._model, step), pieces, wrapped_by(functools.partial(self._resumable, step)):
             out = self._model(
                 tokens[None], position_ids=given.positions[None], attention_mask=mask, use_cache=False, **keep
             )
         self._layers = step.seen
         return out.logits[0, given.drawn_from] if layout.prefill and not keep else out.logits[0].contiguous()
 
+    def _resumable(self, step: PagedStep, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A break may hold attention, which on a replay must find its layer's cache and the real tokens' places."""
+        layer = step.layer
+
+        def resumed(*args: Any, **kwargs: Any) -> Any:
+            real = slice(self.real_size)
+            own = replace(step, layer=layer, positions=step.positions[real], sequences=step.sequences[real])
+            with paged(self._model, own):
+                result = function(*args, **kwargs)
+            step.layer = max(step.layer, own.layer)
+            return result
+
+        return resumed
+
     def run(self, shape: Shape, inputs: Sequence[Tensor]) -> Tensor:
-        layout = self.layouts[shape]
+        layout = InputLayout(shape, self.spec.max_batch)
         logits, given = self._logits(layout, inputs[0]), layout.fields(inputs[0], torch.float32)
         drawn = ops.sample(logits, given.temperature, given.top_k, given.top_p, given.seeds, given.drawn_at)
         # Ranks on unlike processors could round a draw differently, and must never go on with different tokens.
@@ -132,7 +155,7 @@ class DecoderProgram(Program):
         return override(self, "_kernel", reference.attention)
 
     def _encode(self, shape: Shape, batch: Batch) -> list[Tensor]:
-        layout = self.layouts[shape]
+        layout, self.real_size = InputLayout(shape, self.spec.max_batch), None
         array = torch.empty(layout.size, dtype=torch.int64)
         layout.encode(batch, array.numpy(), layout.fields(array.numpy(), "float32"))
         self.map_pages(batch)
@@ -155,7 +178,10 @@ class DecoderProgram(Program):
                 batch.chunks.append(Chunk(self._made_up(start + length, chance), row, start, length, True))
         for cache, page in zip(self.caches or (), context, strict=True):
             cache[:, : len(batch.new_pages)] = page
-        return self._encode(shape, batch)
+        inputs = self._encode(shape, batch)
+        if layout.prefill:  # A decode step also gives logits for its padding, and those are compared too.
+            self.real_size = sum(chunk.length for chunk in batch.chunks)
+        return inputs
 
     @functools.cached_property
     def _context_page(self) -> list[Tensor]:

@@ -158,11 +158,12 @@ def _is_the_same(forward: Any, args: Any, kwargs: Any, spelled: Callable[[], Ten
     attributes, lineage = Attributes(forward), _Rationed()
     watched = (attributes, attributes.surroundings())
     try:
-        with lineage:
+        with lineage.watching():
             expected = spelled()
             lineage.strict = True
             result = forward(*args, **kwargs)
-        same = type(result) is Tensor and lineage.of(result) == lineage.of(expected) and result.is_contiguous()
+        same = type(result) is Tensor and not lineage.escapes and lineage.of(result) == lineage.of(expected)
+        same = same and result.is_contiguous()
         # Lineage does not show how the heads are laid out, but the values do.
         return same and torch.equal(result, expected) and not any(snapshot.changes() for snapshot in watched)
     except Exception:  # If the error is the layer's own, its next call raises it again.

@@ -1,11 +1,16 @@
 """Tells whether two pieces of code do the same arithmetic on the same tensors, however they are written."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .. import compat
+from ..capture.breaks import Interruption, handled_by
+from ..capture.recorder import HOST_READS
 from ..capture.tape import convert, leaves, written_by
 
 aten = torch.ops.aten
@@ -30,6 +35,17 @@ class Lineage(compat.DispatchMode):
         self._origins: dict[int, int] = {}
         self._numbers: dict[str, int] = {}
         self._references: list[compat.StorageWeakRef] = []
+        self.escapes = 0
+        """How often values have reached Python, or a break has run. What follows may then differ on other values."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        def interrupt(call: Interruption) -> Any:
+            self.escapes += 1
+            return call.run()
+
+        with self, _Escapes(self), handled_by(interrupt):
+            yield
 
     def of(self, tensor: Tensor) -> tuple[int, int, int]:
         storage = tensor.untyped_storage()
@@ -52,6 +68,7 @@ class Lineage(compat.DispatchMode):
             result, written = args[0].new_zeros(args[0].shape), []
         else:
             result, written = op(*args, **kwargs), written_by(op, args, kwargs)
+        self.escapes += torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
         operands = convert(list(args), Tensor, self.of)
         recipe = (
             f"{op}{sorted(map(str, operands)) if op in _EITHER_ORDER else operands}{convert(kwargs, Tensor, self.of)}"
@@ -61,3 +78,13 @@ class Lineage(compat.DispatchMode):
             if isinstance(tensor, Tensor):
                 self._set(tensor, operands[0][0] if copied else f"{recipe}{index}")
         return result
+
+
+class _Escapes(TorchFunctionMode):
+    def __init__(self, lineage: Lineage) -> None:
+        super().__init__()
+        self._lineage = lineage
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._lineage.escapes += function in HOST_READS
+        return function(*args, **(kwargs or {}))

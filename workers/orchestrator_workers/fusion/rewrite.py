@@ -63,16 +63,22 @@ class Fusion:
                 projection = Projection([module])
                 self._adopt(module, projection.alone, [projection])
 
-    def fuse_decoder(self, model: nn.Module, styles: Mapping[str, str], context: int, run: Callable[[], Any]) -> None:
-        """Call `run` once, and keep each stand-in that has the lineage of the layer that it would replace."""
+    def fuse_decoder(
+        self, model: nn.Module, styles: Mapping[str, str], context: int, run: Callable[[], Any], layers: bool = True
+    ) -> None:
+        """Call `run` once, and keep each stand-in that has the lineage of the layer that it would replace.
+
+        Without `layers`, only the rotations are replaced.
+        """
         reduced = {module for name, module in model.named_modules() if styles.get(name) == "rowwise"}
         lineage, proven, tables = Lineage(), dict[nn.Module, Any](), dict[nn.Module, RotaryTable | None]()
 
         def compare(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            first_layer = current_step().layer
+            first_layer, escapes = current_step().layer, lineage.escapes
             result = forward(*args, **kwargs)
             next_layer, match = current_step().layer, None
-            for stand_in in _stand_ins(module, reduced, current_step().seen[first_layer:next_layer], args, kwargs):
+            guesses = _stand_ins(module, reduced, current_step().seen[first_layer:next_layer], args, kwargs)
+            for stand_in in guesses if escapes == lineage.escapes else ():
                 current_step().layer = first_layer
                 own = stand_in.spelled(*args) if isinstance(stand_in, Norm) else stand_in(*args, spelled=True, **kwargs)
                 same = (
@@ -94,10 +100,12 @@ class Fusion:
                 watch = partial(tabulate, module, RotaryTable(module, context)) if rotary else partial(compare, module)
                 if not is_linear(module):
                     stack.enter_context(override(module, "forward", partial(watch, module.forward)))
-            stack.enter_context(lineage)
+            stack.enter_context(lineage.watching())
             run()
 
         self._forwards |= {module: table for module, table in tables.items() if table}
+        if not layers:
+            return
         covered: set[nn.Module] = set()
         for module in model.modules():
             stand_in = proven.get(module)
