@@ -126,7 +126,7 @@ class Connection:
 
     async def _end(self, why: Fault | None, grace_s: float) -> None:
         ending = asyncio.create_task(self.process.end(grace_s))
-        given, at, busy = why, self._dump.now() if self._dump else 0, self.owes_an_answer
+        given, at = why, self._dump.now() if self._dump else 0
         if why is None:
             # Giving back a GPU can take a process seconds, and its peers need not wait for that.
             await asyncio.wait([ending], timeout=grace_s + 0.05)
@@ -144,7 +144,7 @@ class Connection:
             elif given or (self._dismissed and not killed_by_another):
                 event = Event("stopped", {"after_failure": bool(given)})
             else:
-                event = endings.died(ending.result(), busy)
+                event = endings.died(ending.result())
             self._dump.write(self.name, event, at)
         self._commands.abort()
         self._control.abort()

@@ -16,7 +16,7 @@ def line_in_stacks(stacks: str) -> str:
     """`stacks` are as `faulthandler` writes them. They may come from a machine with other paths than this one's."""
     for thread in reversed(stacks.split("(most recent call first)")):
         frames = _FRAME.findall(thread)
-        ours = [place for place, (file, _) in enumerate(frames) if file.endswith("/orchestrator_workers/worker.py")]
+        ours = [place for place, (file, _) in enumerate(frames) if file.endswith(last_line.WORKER_FILE)]
         for file, line in frames[: ours[0]] if ours else ():
             if is_model_file(file) and not re.search(
                 r"/orchestrator_workers/|/lib/python3[.\d]*/(?!\w+-packages)", file
@@ -37,10 +37,10 @@ def _last_moment(stacks: str, ending: str) -> dict[str, Any]:
     return {"where": where, "code": last_line.code_at(where), "exact": exact}
 
 
-def died(ending: str, busy: bool) -> Event:
+def died(ending: str) -> Event:
     """`ending` is from `Process.end`."""
     summary, _, words = ending.partition("\n")
-    fields = {"summary": without_secrets(summary), "busy": busy, "stacks": _clean(words)}
+    fields = {"summary": without_secrets(summary), "stacks": _clean(words)}
     return Event("died", fields | _last_moment(words, ending))
 
 

@@ -100,8 +100,7 @@ def _failure(rank: RankDump, event: Json) -> Finding:
     if event["event"] == "stuck":
         return _about(event, "stalled", [rank.name], summary)
     if event["event"] == "died":
-        idle = "" if event["busy"] else " between commands"
-        return _about(event, "killed" if "SIGKILL" in summary else "died", [rank.name], summary + idle)
+        return _about(event, "killed" if "SIGKILL" in summary else "died", [rank.name], summary)
     if event.get("certain"):
         finding = _about(event | {"stacks": "", "traceback": ""}, "uncapturable", [rank.name], summary)
         asked = (e for e in rank.of_kind("rehearsed") if (e["program"], e["bucket"]) == finding.buckets[0])

@@ -18,6 +18,7 @@ from typing import Any
 from ..protocol.errors import is_model_file
 from ..protocol.redaction import without_secrets
 
+WORKER_FILE = "/orchestrator_workers/worker.py"
 _VARIABLE = "ORCHESTRATOR_LAST_LINE_PAGE"
 _RUNNING, _SEEN = b"R", b"S"
 _WORDS = {_RUNNING: "It was running", _SEEN: "It was last seen at"}
@@ -84,10 +85,12 @@ class Tracer:
 
     def sample(self, stack: Iterable[tuple[CodeType, int]]) -> None:
         """For the times when following would cost too much. `stack` starts with the innermost frame."""
+        found = None
         for code, line in () if self._exact else stack:
-            if is_model_file(code.co_filename):
-                self._write(_SEEN + _note(code.co_filename, line)[1:])
+            if found and code.co_filename.endswith(WORKER_FILE):  # What started the worker is not the model.
+                self._write(_SEEN + found[1:])
                 return
+            found = found or (_note(code.co_filename, line) if is_model_file(code.co_filename) else None)
 
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
         return self._moved if is_model_file(frame.f_code.co_filename) else None
