@@ -16,7 +16,7 @@ from .attributes import Attributes, Change, has_address
 from .bounds import CheckedIndices
 from .bucket import Bucket
 from .graph import BreakableGraph, Pool
-from .padding import PaddingStudy
+from .padding import PaddingStudy, own_padding
 from .recorder import Hazard
 from .reductions import Reduction, reductions
 from .rehearsal import Recording, attribute_hazards, choose_breaks, holding_results, record
@@ -208,6 +208,8 @@ class Trial:
         runner, bucket = self.runner, self.bucket
         if bucket.graph is None:
             return
+        if runner.program.pads_itself and bucket.graph.breaks:
+            bucket.pad_by(own_padding(runner))
         values = runner.program.probe(runner.shape)
 
         def replay(inputs: list[Tensor]) -> Any:
@@ -245,12 +247,13 @@ class Trial:
             memory_bytes=bucket.graph.memory_bytes + sum(buffer.nbytes for buffer in bucket.inputs),
         )
         if runner.program.axes:
-            study = PaddingStudy(runner, bucket, self._reductions)
-            self.findings = replace(self.findings, paddable=study.paddable(), rows=study.independent_rows())
+            with journal.unfollowed():
+                study = PaddingStudy(runner, bucket, self._reductions)
+                self.findings = replace(self.findings, paddable=study.paddable(), rows=study.independent_rows())
 
     def _fastest(self, first_s: float, again: Callable[[], float]) -> float:
         """The first run of a small step is mostly cold caches. For a dump it was also followed line by line."""
-        if dump := journal.current():
-            with dump.following(False):
-                return min(first_s, again(), again())
-        return min(first_s, again(), again()) if self.runner.group.everyone(first_s < 0.01) else first_s
+        if not journal.current() and not self.runner.group.everyone(first_s < 0.01):
+            return first_s
+        with journal.unfollowed():
+            return min(first_s, again(), again())

@@ -35,6 +35,11 @@ def current() -> "Journal | None":
     return _current.journal
 
 
+def unfollowed() -> AbstractContextManager[None]:
+    """For runs that are timed, or many. The model's line is then only sampled."""
+    return _current.journal.following(False) if _current.journal else nullcontext()
+
+
 class Journal:
     def __init__(self, send: Callable[[Record], None], tracer: Tracer | None = None) -> None:
         self._send, self._tracer = send, tracer

@@ -12,7 +12,8 @@ from typing import Self
 _PACKAGE = Path(__file__).parents[1]
 _NOT_THE_MODEL = (f"{_PACKAGE}/", "<frozen")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_LIBRARY_FOLDERS = ("/torch/", "/transformers/utils/", "/triton/", "/numba/", "/orchestrator/")
+_LIBRARIES = ("torch", "transformers/utils", "triton", "numba", "llvmlite", "numpy", "sympy", "mpmath", "orchestrator")
+_LIBRARY_FOLDERS = tuple(f"/{name}/" for name in _LIBRARIES)
 
 
 class OrchestratorError(Exception):
