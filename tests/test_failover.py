@@ -78,3 +78,14 @@ def test_logits_match_the_unsharded_model(generator):
         whole = model(torch.tensor([prompt + done.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
         torch.testing.assert_close(done.logits, whole, atol=1e-4, rtol=1e-4)
     assert all(bucket.mode == "full" and bucket.optimised for bucket in generator.buckets)
+
+
+def test_a_replica_finishes_its_generations_before_it_goes_and_a_new_one_gives_the_same_tokens(generator):
+    ranks, settings = generator.ranks, {"max_new_tokens": generator.count // 3}
+    expected, graphs = tokens(generator.generate(PROMPTS, **settings)), graph_set(ranks)
+    failures, futures = ranks.report().failures, generator.submit(PROMPTS, **settings)
+    assert ranks.remove_replica(0) == 0
+    assert ranks.add_replica() == 0
+    assert tokens(future.result() for future in futures) == expected
+    assert tokens(generator.generate(PROMPTS, **settings)) == expected
+    assert (graph_set(ranks), ranks.report().failures) == (graphs, failures)
