@@ -6,7 +6,6 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -68,8 +67,8 @@ def test_replicas_stay_on_a_node_and_a_killed_actor_is_replaced(cluster, tmp_pat
         torch.testing.assert_close(step.on(0).submit(X).result(8), model(X))
         [supervisor.resume() for supervisor in supervisors]
 
-        copies = Path(ranks.apply(lambda module: sys.modules["faults"].__file__)["rank_1_dp_1"])
-        assert copies == Path(sys.modules["faults"].__file__)  # That node sees the same file, so it needs no copy.
+        # The other node sees the same file, so it needs no copy.
+        assert set(ranks.apply(lambda _: sys.modules["faults"].__file__).values()) == {sys.modules["faults"].__file__}
         for victim in ("rank_0_dp_0", "rank_1_dp_1"):
             futures = [step.submit(X + i) for i in range(50)]
             ray.kill(seat(ranks, victim).actor)
@@ -123,6 +122,7 @@ def test_nodes_that_join_are_used_and_a_lost_one_costs_only_its_replica(cluster)
     finally:
         for one in nodes:
             cluster.remove_node(one)
+        wait_for(lambda: sum(one["Alive"] for one in ray.nodes()) == 2)
 
 
 @pytest.mark.parametrize(

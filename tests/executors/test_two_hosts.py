@@ -22,7 +22,8 @@ USERS_PACKAGE = {
         "import pathlib, transformers\n"
         "def load():\n"
         "    import users_helper\n"
-        "    return transformers.AutoModelForCausalLM.from_pretrained(pathlib.Path(__file__).parent / users_helper.NAME)\n"
+        "    folder = pathlib.Path(__file__).parent / users_helper.NAME\n"
+        "    return transformers.AutoModelForCausalLM.from_pretrained(folder)\n"
     ),
 }
 
