@@ -77,6 +77,7 @@ class _Job:
             whole_number("batch", size)
         self._arguments = arguments
         self._options = rank_options(arguments)
+        self._compiling = {"compile": arguments.compile, "split_at": arguments.split_at or ()}
         self._settings = {
             name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")
         }
@@ -134,7 +135,7 @@ class _Job:
         tokens = self._check_prompts(model) if model.limits else None
         self._announce(model.model)
         sizes = {"mode": self._arguments.mode, "max_batch": self._arguments.max_batch}
-        with Generator(model, **sizes, **self._options) as generator:
+        with Generator(model, **sizes, **self._compiling, **self._options) as generator:
             if tokens is None:
                 model.tokenizer = self._tokenizer_on(generator.ranks)
                 tokens = self._check_prompts(model)
@@ -169,6 +170,8 @@ class _Job:
                 shown += 1
 
     def encode(self, name: str, task: str) -> None:
+        if any(self._compiling.values()):
+            raise UsageError(f"--compile and --split-at are for generation and --example, not to {task}.")
         for label, prompt in self._prompts:
             pair = task == "classify" and len(prompt) == 2 and all(isinstance(part, str) for part in prompt)
             if not (isinstance(prompt, str) or pair):
@@ -196,7 +199,7 @@ class _Job:
         model = Checkpoint(model, self.checked) if isinstance(model, str) else model
         self._announce(model)
         with Orchestrator(model, **self._options) as ranks:
-            step = ranks.capture(example, batch=self._arguments.batch, mode=self._arguments.mode)
+            step = ranks.capture(example, batch=self._arguments.batch, mode=self._arguments.mode, **self._compiling)
             args, kwargs = unpack(example)
             results = tree.flatten(step(*args, **kwargs))[1]
             self._output.add(0, {"results": [result.tolist() for result in results]})

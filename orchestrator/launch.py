@@ -9,7 +9,9 @@ from .command import DEFAULT_MODEL, Parser, exit_code
 
 
 def parse(words: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser("launch", __doc__, files=("prompts", "output"), lists=(("prompt", "prompts"), ("batch",)))
+    parser = Parser(
+        "launch", __doc__, files=("prompts", "output"), lists=(("prompt", "prompts"), ("batch",), ("split_at",))
+    )
     add = parser.add_argument_group("prompts").add_argument
     add("--task", choices=("generate", "embed", "classify"), help="by default, what the model's files say it is for")
     add("--prompt", action="append", help="a prompt; may be repeated")
@@ -19,6 +21,8 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--temperature", type=float, default=0, help="default 0, which is greedy")
     add("--top-p", type=float)
     add("--top-k", type=int)
+    add("--compile", action="store_true", help="compile the model with Inductor before it is captured")
+    add("--split-at", action="append", metavar="NAME", help="a module or operator to run eagerly; may be repeated")
     add("--output", type=Path, metavar="FILE.jsonl", help="write each result as it arrives")
     add = parser.add_argument_group("any other module, in place of prompts").add_argument
     add("--example", metavar="package.module:function", help="returns the model's arguments, as a tuple or a dict")

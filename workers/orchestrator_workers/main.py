@@ -46,7 +46,7 @@ class Monitor:
         """Slow work keeps reaching stacks that it has not been in before. A wait or an endless loop does not."""
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._current_frames()[self._main])]
         self.on_stack(stack)
-        places, place = self._places, hash(tuple(stack))
+        places, place = self._places, hash(tuple((id(code), line) for code, line in stack))
         moved = place not in places
         places.add(place)
         return Pong(moved, waiting=any(code.co_name == "_wait_for_peers" for code, _ in stack))
