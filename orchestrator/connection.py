@@ -138,13 +138,8 @@ class Connection:
             on_answer(m.Answer(number, fault=why, fatal=True))
         await ending
         if self._dump:
-            killed_by_another = why.killed and self._dump.now() - at < grace_s
-            if given and self.condemned:
-                event = endings.stuck(given, ending.result())
-            elif given or (self._dismissed and not killed_by_another):
-                event = Event("stopped", {"after_failure": bool(given)})
-            else:
-                event = endings.died(ending.result())
-            self._dump.write(self.name, event, at)
+            # A rank that was told to shut down may have been killed by another before its time was up.
+            expected = self._dismissed and not (why.killed and self._dump.now() - at < grace_s)
+            self._dump.write(self.name, endings.event(ending.result(), given, self.condemned, expected), at)
         self._commands.abort()
         self._control.abort()

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tomllib
@@ -42,6 +43,23 @@ def test_an_old_or_broken_torch_gets_advice_and_no_traceback(tmp_path, source, s
     done = doctor(first_on_path=tmp_path)
     assert done.returncode == 1 and said in done.stdout and "pip install" in done.stdout
     assert "Traceback" not in done.stdout + done.stderr
+
+
+def test_every_node_of_a_cluster_is_checked(cluster):
+    done = doctor("--json", "--executor", "ray", "-tp", 1)
+    assert done.returncode == 0, done.stdout + done.stderr
+    checks = checks_of(done)
+    assert [check["state"] for name, check in checks.items() if name.startswith("node ")] == ["ok", "ok"]
+    assert [checks[name]["state"] for name in ("Ray", "fingerprint", "capture")] == ["ok"] * 3
+
+
+def test_no_cluster_is_a_problem_and_none_is_started():
+    pytest.importorskip("ray")
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        done = doctor("--json", "--ray-address", f"127.0.0.1:{unanswered.getsockname()[1]}")
+    assert done.returncode == 1 and "ray start --head" in checks_of(done)["Ray"]["advice"]
+    assert "capture" not in checks_of(done)
 
 
 def test_bad_use_is_not_the_machines_fault():

@@ -37,15 +37,15 @@ def _last_moment(stacks: str, ending: str) -> dict[str, Any]:
     return {"where": where, "code": last_line.code_at(where), "exact": exact}
 
 
-def died(ending: str) -> Event:
-    """`ending` is from `Process.end`."""
+def event(ending: str, why: Fault | None, stuck: bool, expected: bool) -> Event:
+    """`ending` is from `Process.end`, and `why` is the controller's reason, if it ended the rank."""
+    if why and stuck:  # The detail holds the stacks of every rank.
+        own = why.detail.partition(f"Stacks of {why.rank}:")[2].partition("Stacks of ")[0]
+        fields = {"summary": why.summary.removeprefix("stuck: "), "stacks": _clean(why.detail)}
+        return Event("stuck", fields | _last_moment(own, ending))
+    if why and not why.detail:  # Without a traceback it is not a fault that the rank has told of itself.
+        return Event("fault", {"summary": without_secrets(why.summary)})
+    if why or expected:
+        return Event("stopped", {"after_failure": bool(why)})
     summary, _, words = ending.partition("\n")
-    fields = {"summary": without_secrets(summary), "stacks": _clean(words)}
-    return Event("died", fields | _last_moment(words, ending))
-
-
-def stuck(fault: Fault, ending: str) -> Event:
-    """The fault's detail holds the stacks of every rank."""
-    own = fault.detail.partition(f"Stacks of {fault.rank}:")[2].partition("Stacks of ")[0]
-    fields = {"summary": fault.summary.removeprefix("stuck: "), "stacks": _clean(fault.detail)}
-    return Event("stuck", fields | _last_moment(own, ending))
+    return Event("died", {"summary": without_secrets(summary), "stacks": _clean(words)} | _last_moment(words, ending))

@@ -1,5 +1,6 @@
 """A run as plain data. `--json` prints it, and the text and the page are drawn from it."""
 
+import re
 from collections import defaultdict
 from dataclasses import asdict
 from itertools import pairwise
@@ -10,6 +11,9 @@ from orchestrator_workers.protocol.errors import UsageError
 from .layout import FORMAT, LOG
 from .reader import BucketKey, Json, RankDump, Run
 from .verdict import findings
+
+_FOLDERS = re.compile(r"\(/.*/")
+"""In a break's name. Nodes may keep the code in different ones."""
 
 
 def overview(run: Run) -> Json:
@@ -53,7 +57,7 @@ def _buckets(run: Run) -> Json:
         figures = []
         for name, events in rehearsed.items():
             if event := events.get(key):
-                breaks = tuple((made["name"], made["operators_before"]) for made in event["breaks"])
+                breaks = tuple((_FOLDERS.sub("(", made["name"]), made["operators_before"]) for made in event["breaks"])
                 layouts[event["mode"], event["collectives"], event["captured_operators"], breaks].append(name)
                 figures += [one] if (one := verified[name].get(key)) and one["attempt"] == event["attempt"] else []
         result[label] = {

@@ -53,10 +53,11 @@ def page(run: Run, overview: Json) -> str:
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
     )
+    sizes = (wording.counted(len(overview[f"{noun}s"]), noun) for noun in ("rank", "bucket"))
     header = _tag(
         "header",
         _tag("h1", "Debug dump ", _tag("span.badge.good" if overview["ok"] else "span.badge.bad", verdict)),
-        _tag("p.quiet", f"Run {run.name}, {len(overview['ranks'])} rank(s), {len(overview['buckets'])} bucket(s)"),
+        _tag("p.quiet", ", ".join([f"Run {run.name}", *sizes])),
     )
     top = _tag("head", head, _tag("title", f"{verdict}: {run.name}"), _tag("style", style))
     return f"<!doctype html>\n{_tag('html', top, _tag('body', header, *sections), lang='en')}\n"
@@ -141,8 +142,9 @@ def _timeline(run: Run) -> list[_Html]:
             name, left = span.context["name"], place(span.start)
             kind = "bucket" if span.depth else name if name in _PHASES else "other"
             title = ", ".join([*(f"{k} {v}" for k, v in span.context.items()), f"{span.end - span.start:.3f} s"])
-            style = f"left:{left:.3f}%;width:{place(span.end) - left:.3f}%"
-            parts.append(_tag(f"i.{kind}", "" if span.depth else name, style=style, title=title.removeprefix("name ")))
+            width = place(span.end) - left
+            style, label = f"left:{left:.3f}%;width:{width:.3f}%", name * (not span.depth and width > 0.7 * len(name))
+            parts.append(_tag(f"i.{kind}", label, style=style, title=title.removeprefix("name ")))
         for event in rank.of_kind("fault", "died", "stuck"):
             kind = "b.waited" if event.get("waited") else "b"
             parts.append(_tag(kind, style=f"left:{place(event['time']):.3f}%", title=event["summary"]))
@@ -157,9 +159,11 @@ def _buckets(overview: Json) -> _Html:
     def layout(one: Json, several: bool) -> _Html:
         parts = []
         for count, name in zip(one["segments"], [*one["breaks"], None], strict=True):
-            parts.append(_tag(f"span.{'eager' if one['mode'] == 'eager' else 'full'}", f"{count} operators"))
+            parts.append(
+                _tag(f"span.{'eager' if one['mode'] == 'eager' else 'full'}", wording.counted(count, "operator"))
+            )
             parts += [_tag("span.breakable", f"break: {name}")] if name else []
-        notes = [f"{one['collectives']} collectives", *[wording.some(one["ranks"])] * several]
+        notes = [wording.counted(one["collectives"], "collective"), *[wording.some(one["ranks"])] * several]
         return _tag("div.segments", *parts, _tag("small.quiet", " on ".join(notes)))
 
     rows = (

@@ -25,7 +25,7 @@ def render(overview: Json) -> str:
 
 
 def _title(overview: Json) -> str:
-    title = f"Run {overview['run']} in {overview['path']}: {len(overview['ranks'])} rank(s)"
+    title = f"Run {overview['run']} in {overview['path']}: {wording.counted(len(overview['ranks']), 'rank')}"
     others = overview["other_runs"]
     return title + f"\nOther runs there (see --run): {wording.some(others[::-1])}" * bool(others)
 

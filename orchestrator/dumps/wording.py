@@ -24,6 +24,10 @@ def some(names: Sequence[object], separator: str = ", ") -> str:
     return separator.join(map(str, names[:_MOST_NAMES])) + f" and {more} more" * (more > 0)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def headline(finding: Json) -> str:
     return f"{finding['rank']} {_VERBS[finding['kind']]}: {finding['summary']}"
 
@@ -42,13 +46,13 @@ def facts(finding: Json) -> list[tuple[str, str]]:
 
 def conclusion(overview: Json) -> str:
     problems = sum(finding["problem"] for finding in overview["findings"])
-    return f"{problems} problem{'s' * (problems > 1)}" if problems else "all is well: no divergence and no failure"
+    return counted(problems, "problem") if problems else "all is well: no divergence and no failure"
 
 
 def figures(bucket: Json) -> list[str]:
     spelled = (
         ("error", lambda error: f"error {error:.1e}"),
-        ("memory_bytes", lambda size: f"{size / 2**20:,.2f} MiB"),
+        ("memory_bytes", lambda size: f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"),
         ("replay_s", lambda seconds: f"replay {seconds * 1e3:.3f} ms"),
         ("eager_s", lambda seconds: f"eager {seconds * 1e3:.3f} ms"),
     )

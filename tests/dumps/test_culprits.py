@@ -1,14 +1,17 @@
 """Real ranks go wrong in each way, and the inspector must name the rank and the line from the dump alone."""
 
+import html
 import json
 import os
 import re
+import shutil
+import subprocess
 import warnings
 
 import pytest
 import torch
 
-from culprits import PLAN, Culprit, events, inspected, line_of, overview
+from culprits import MARKUP, PLAN, Culprit, events, inspected, line_of, overview
 from orchestrator import CaptureError, Orchestrator, RankError, UsageError
 
 VICTIM, PEER = "rank_0_dp_1", "rank_1_dp_1"
@@ -88,6 +91,25 @@ def test_it_is_plain_text_without_secrets_prompts_or_values(dump):
     assert not any(re.search(r"\b(7771\.2|6661\.5|7\.771\d*e)", text) for text in files.values())
 
 
+def test_the_page_shows_it_all_in_a_browser_and_text_stays_text(dump, tmp_path):
+    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on PATH")
+    page, picture = tmp_path / "page.html", tmp_path / "page.png"
+    assert inspected(dump, "--html", page)[0] == 1
+    assert not re.search(r"<[^>]*\b(src|href)=|url\(", page.read_text())
+    # Without its policy, a script that got through the escaping would run.
+    page.write_text(page.read_text().replace("Content-Security-Policy", "none"))
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    command = [browser, *(f"--{flag}" for flag in flags.split()), *["--no-sandbox"] * (os.geteuid() == 0)]
+    command += ["--disable-sync", f"--user-data-dir={tmp_path}/profile", f"--screenshot={picture}", "--dump-dom"]
+    shown = subprocess.run([*command, page.as_uri()], capture_output=True, text=True, check=True).stdout
+    assert "<title>owned" not in shown and "<script" not in shown and "<img" not in shown
+    assert MARKUP.partition("\x1b")[0] in html.unescape(shown)
+    assert shown.count('class="lane"') == 4 and shown.count('class="segments"') >= len(KINDS)
+    assert 'class="odd"' in shown and all(line_of(method) in shown for method in KINDS)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.fixture(scope="module")
 def two_runs(tmp_path_factory):
     """A run that fails and then one that does not, into one path. Two ranks have no majority."""
@@ -144,3 +166,8 @@ def test_one_bucket_in_detail(two_runs):
     assert 0 <= plain["error"] < 1e-5 and plain["memory_bytes"] > 0
     assert (len(marked["breaks"]), marked["segments"]) == (1, 2)
     assert [op["name"] for op in marked["operators"] if "in_break" in op] == ["aten.relu.default"]
+
+
+def test_two_runs_are_compared(two_runs):
+    code, text = inspected(two_runs, "--compare")
+    assert code == 1 and "The first run: 4 problems" in text and "settings.seed" in text

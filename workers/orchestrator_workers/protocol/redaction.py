@@ -34,7 +34,7 @@ def without_secrets(text: str) -> str:
 
 def without_values(text: str, private_words: Collection[str] = (), serving: bool = False) -> str:
     """For what a model says. While `serving`, any number or quotation may come from a request."""
-    text = _TENSOR.sub(rf"\1({HIDDEN})", without_secrets(text)[:_LONGEST_TEXT])
+    text = _TENSOR.sub(rf"\1({HIDDEN})", without_secrets(text[: 2 * _LONGEST_TEXT])[:_LONGEST_TEXT])
     if private_words:
         text = _WORD.sub(lambda word: HIDDEN if word[0].lower() in private_words else word[0], text)
     text = _NUMBER_OR_QUOTE.sub(HIDDEN, text) if serving else _FRACTION.sub(HIDDEN, _LIST.sub(HIDDEN, text))
