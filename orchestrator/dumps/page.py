@@ -160,7 +160,7 @@ def _buckets(overview: Json) -> _Html:
         parts = []
         for count, name in zip(one["segments"], [*one["breaks"], None], strict=True):
             parts.append(
-                _tag(f"span.{'eager' if one['mode'] == 'eager' else 'full'}", wording.counted(count, "operator"))
+                _tag("span.eager" if one["mode"] == "eager" else "span.full", wording.counted(count, "operator"))
             )
             parts += [_tag("span.breakable", f"break: {name}")] if name else []
         notes = [wording.counted(one["collectives"], "collective"), *[wording.some(one["ranks"])] * several]

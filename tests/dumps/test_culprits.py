@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import warnings
+from html.parser import HTMLParser
 
 import pytest
 import torch
@@ -96,7 +97,10 @@ def test_the_page_shows_it_all_in_a_browser_and_text_stays_text(dump, tmp_path):
         pytest.skip("needs chromium on PATH")
     page, picture = tmp_path / "page.html", tmp_path / "page.png"
     assert inspected(dump, "--html", page)[0] == 1
-    assert not re.search(r"<[^>]*\b(src|href)=|url\(", page.read_text())
+    parser, used = HTMLParser(), set()
+    parser.handle_starttag = lambda tag, attributes: used.update([tag], dict(attributes))
+    parser.feed(page.read_text())
+    assert "title" in used and not used & {"src", "href", "script", "link"} and "url(" not in page.read_text()
     # Without its policy, a script that got through the escaping would run.
     page.write_text(page.read_text().replace("Content-Security-Policy", "none"))
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"

@@ -1,10 +1,12 @@
 """The orders and votes of a capture transaction."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import zip_longest
+from typing import Any
 
 from .errors import Fault
 
@@ -64,6 +66,15 @@ class Objection:
 class Collective:
     signature: str
     where: str = field(default="", compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _collective, (self.signature, self.where)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _collective(signature: str, where: str) -> Collective:
+    """Ranks report the same calls. A copy for each would keep the controller's garbage collector busy."""
+    return Collective(signature, where)
 
 
 END = Collective("the end of the step")
