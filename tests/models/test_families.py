@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from orchestrator import Generator, UsageError
+from shrink import random_model, tiny_config
 from support import SharedRanks, assert_same_logits, random_prompts, saved, tiny
 
 PROMPTS = [[3], *random_prompts(2, 30), list(range(70))]
@@ -24,6 +25,10 @@ def long_rope(original):
 
 
 SCALED = {"factor": 16.0, "original_max_position_embeddings": 32}
+ROPE_BY_LAYER = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama, biases and tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -31,17 +36,33 @@ FAMILIES = {
     "llama, llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SCALED)),
     "llama, yarn": ("llama", rope("yarn", **SCALED)),
     "llama, dynamic rope": ("llama", rope("dynamic", factor=4.0) | {"max_position_embeddings": 80}),
+    "llama, linear rope": ("llama", rope("linear", factor=4.0)),
     "mistral": ("mistral", WINDOW),
     "qwen2": ("qwen2", MIXED | {"use_sliding_window": True}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3, biases, yarn and a window": (
+        "qwen3",
+        MIXED | rope("yarn", **SCALED) | {"use_sliding_window": True, "attention_bias": True},
+    ),
     "gemma2": ("gemma2", MIXED | {"attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", MIXED | {"query_pre_attn_scalar": 20}),
+    "gemma3, scaled rope and soft-capping": (
+        "gemma3_text",
+        MIXED | {"rope_parameters": ROPE_BY_LAYER, "final_logit_softcapping": 2.0},
+    ),
+    "phi3, partial rope and tied": ("phi3", rope("default", partial_rotary_factor=0.5) | {"tie_word_embeddings": True}),
     "phi3": ("phi3", WINDOW | long_rope(80)),
     "olmo2": ("olmo2", {}),
+    "olmo2, biases": ("olmo2", {"attention_bias": True}),
+    "gpt_neox, sequential": ("gpt_neox", {"num_key_value_heads": 6, "use_parallel_residual": False}),
     "gpt_neox": ("gpt_neox", {"num_key_value_heads": 6}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "mixtral": ("mixtral", EXPERTS | WINDOW | {"num_local_experts": 4}),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts": 4, "moe_intermediate_size": 40}),
+    "qwen3_moe, a dense layer": (
+        "qwen3_moe",
+        EXPERTS | {"num_experts": 4, "moe_intermediate_size": 40, "mlp_only_layers": [0], "norm_topk_prob": True},
+    ),
 }
 # These name their layers as Llama does. Some differ only at late positions, or for large values.
 LOOK_ALIKES = {
@@ -84,6 +105,13 @@ def test_logits_equal_those_of_transformers(ranks, case, device, tmp_path):
         assert all(bucket.optimised for bucket in generator.buckets) or model_type == "gpt2"
 
 
+@pytest.mark.filterwarnings("ignore:.*forced_eos_token_id")
+@pytest.mark.parametrize("model_type", ["gpt_neo", "gptj", "openai-gpt", "xglm", "bart", "opt", "stablelm"])
+def test_older_attention_and_our_own_plans_match_too(ranks, model_type, tmp_path):
+    model = random_model(tiny_config(model_type))
+    assert_same_logits(ranks.generator(saved(model, tmp_path), **SIZES), model, PROMPTS)
+
+
 def test_a_narrow_type_stays_close(ranks, tmp_path):
     model = tiny("qwen3").bfloat16()
     generator = ranks.generator(saved(model, tmp_path), **SIZES)
@@ -97,9 +125,11 @@ def test_long_rope_ends_the_context_where_it_would_switch(ranks, tmp_path):
     assert len(generator.generate([[1] * 30], max_new_tokens=20)[0].token_ids) == 10
 
 
-def test_a_model_that_counts_positions_its_own_way_is_refused(ranks, tmp_path):
+def test_a_model_that_counts_positions_its_own_way_is_refused():
+    model = tiny("gpt2")
+    model.transformer.wpe.register_forward_pre_hook(lambda _, given: torch.arange(given[0].shape[1])[None])
     with pytest.raises(UsageError, match="its logits are off"):
-        ranks.generator(saved(tiny("roberta", is_decoder=True, pad_token_id=1), tmp_path), **SIZES)
+        Generator(model, device="cpu", **SIZES)
 
 
 def test_a_window_that_only_the_cache_of_transformers_applies_is_refused(ranks, tmp_path):
@@ -112,6 +142,7 @@ def test_a_window_that_only_the_cache_of_transformers_applies_is_refused(ranks, 
     [
         ("t5", {}, "no decoder-only language model"),
         ("bert", {}, "bidirectional attention"),
+        ("roberta", {"is_decoder": True}, "where the padding tokens are"),
         ("mamba", {}, "recurrent state|linear_attention"),
         ("bloom", {}, "does not let us replace"),
         ("gpt_oss", {}, "attention sinks"),

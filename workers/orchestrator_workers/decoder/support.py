@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..fusion.attention import check_widths, unsupported
+from ..fusion.older import stand_in_for
 
 _UNSTATED_CONTEXT = 4096
 
@@ -14,14 +15,17 @@ def check(model: Any) -> None:
     if getattr(model, "_is_stateful", False):
         raise unsupported("recurrent state")
     layers = [module for module in model.get_decoder().modules() if hasattr(module, "is_causal")]
-    any_causal = any(layer.is_causal for layer in layers)
-    if not (model._supports_attention_backend or (any_causal and model._can_set_attn_implementation())):
+    older = any(map(stand_in_for, model.modules()))
+    any_causal = older or any(layer.is_causal for layer in layers)
+    if not (older or model._supports_attention_backend or (any_causal and model._can_set_attn_implementation())):
         raise unsupported(f"the attention of {type(model).__name__}, which transformers does not let us replace")
     if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
         raise unsupported("attention sinks")
     causal = getattr(config, "is_causal", True) and (any_causal or not layers)
     if not causal or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         raise unsupported("bidirectional attention")
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
+        raise unsupported("positions that depend on where the padding tokens are")
     for layer in layers:
         if isinstance(width := getattr(layer, "qk_head_dim", getattr(layer, "head_dim", None)), int):
             check_widths(width, getattr(layer, "v_head_dim", width))

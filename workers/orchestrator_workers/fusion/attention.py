@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..kernels import ops
 from ..protocol.errors import UsageError
+from .older import adapted
 
 _NAME = "orchestrator_paged"
 _WIDEST_HEAD = 256
@@ -110,7 +111,7 @@ def paged(model: Any, step: PagedStep) -> Iterator[None]:
     AttentionMaskInterface.register(_NAME, _mask)
     before, _step = _step, step
     try:
-        with attention_of(model, _NAME):
+        with attention_of(model, _NAME), adapted(model, _attend_for_older, step.positions):
             yield
     finally:
         _step = before
@@ -125,11 +126,19 @@ class _Causal:
 
 def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Causal | None:
     step, window = current_step(), local_size or 0
+
+    def is_causal(length: int) -> bool:
+        near = torch.tensor([0, 1, 2, 3, window - 1, window, window + 1, 2 * window + 1, length - 1])
+        query, key = torch.meshgrid(*[near.clamp(0, length - 1)] * 2, indexing="ij")
+        expected = (key <= query) & (query - key < (window or length))
+        return torch.equal(mask_function(torch.tensor(0), torch.tensor(0), query, key).expand_as(expected), expected)
+
     if step.caches is None:
-        near = torch.tensor([0, 1, 2, 3, window - 1, window, window + 1, 2 * window + 1, step.context - 1])
-        query, key = torch.meshgrid(*[near.clamp(0, step.context - 1)] * 2, indexing="ij")
-        expected = (key <= query) & (query - key < (window or step.context))
-        if not torch.equal(mask_function(torch.tensor(0), torch.tensor(0), query, key).expand_as(expected), expected):
+        try:
+            causal = is_causal(step.context)
+        except IndexError:  # It looks each token up, to see whether it is part of an image.
+            causal = is_causal(len(step.positions))
+        if not causal:
             return None
     return _Causal(window)
 
@@ -158,3 +167,7 @@ def attention_function(
     how = Attending(query.shape[1], key.shape[1], width, query.dtype, scale, attention_mask.window, float(softcap or 0))
     q, k, v = ((x if x.stride(-1) == 1 else x.contiguous())[0].transpose(0, 1) for x in (query, key, value))
     return current_step().attend(how, q, k, v)[None], None
+
+
+def _attend_for_older(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+    return attention_function(None, query, key, value, _Causal(window), scale)[0]

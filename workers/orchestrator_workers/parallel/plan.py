@@ -9,6 +9,7 @@ from itertools import pairwise
 from torch import nn
 
 from ..protocol.errors import UsageError
+from .own_plans import own_plan
 
 _PARTS = {"colwise": 1, "unit_colwise": 1, "packed_colwise": 2, "qkv_colwise": 3}
 """Styles that split the outputs and leave them split, and how many equal matrices are stacked in one."""
@@ -16,28 +17,12 @@ GATHERED = {"colwise_gather_output", "colwise_rep", "embedding_colwise"}
 SPLIT_INPUT = {"rowwise_split_input", "rowwise_rep"}
 _ROWWISE = {"rowwise", "embedding_rowwise", *SPLIT_INPUT}
 REDUCED = {"moe_tp_experts", "all_reduce", *_ROWWISE}
-_REPLICATED = {"replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj"}
+_REPLICATED = {"replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "local_params"}
 _STYLES = {*_PARTS, *GATHERED, *REDUCED, *_REPLICATED}
 
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 _KV_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
 _HEAD_WIDTHS = ("head_dim", "attention_head_size", "head_size", "d_head")
-
-_BERT = {
-    "encoder.layer.*.attention.self.query": "colwise",
-    "encoder.layer.*.attention.self.key": "colwise",
-    "encoder.layer.*.attention.self.value": "colwise",
-    "encoder.layer.*.attention.output.dense": "rowwise",
-    "encoder.layer.*.intermediate.dense": "colwise",
-    "encoder.layer.*.output.dense": "rowwise",
-}
-_GPT2 = {
-    "h.*.attn.c_attn": "qkv_colwise",
-    "h.*.attn.c_proj": "rowwise",
-    "h.*.mlp.c_fc": "colwise",
-    "h.*.mlp.c_proj": "rowwise",
-}
-_OWN_PLANS = {"gpt2": _GPT2, "bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT}
 
 Span = tuple[int, int]
 
@@ -148,13 +133,9 @@ def _styles(model: nn.Module, given: Mapping[str, str] | None) -> dict[str, str]
 
 def _built_in_plan(model: nn.Module) -> dict[str, str]:
     from_model = dict(getattr(model, "_tp_plan", None) or {})
-    own = _OWN_PLANS.get(getattr(getattr(model, "config", None), "model_type", ""))
-    if own is None:
-        # A head alone is no plan: every rank would run the whole body.
-        return _experts_plan(model) | from_model if any("*" in pattern for pattern in from_model) else {}
-    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
-    head = {"lm_head": "colwise_gather_output", f"{prefix}wte": "embedding_rowwise"} if own is _GPT2 else {}
-    return {prefix + pattern: style for pattern, style in own.items()} | head
+    # A head alone is no plan: every rank would run the whole body.
+    plan = from_model if any("*" in pattern for pattern in from_model) else own_plan(model)
+    return _experts_plan(model) | plan if plan else {}
 
 
 def _experts_plan(model: nn.Module) -> dict[str, str]:
