@@ -1,4 +1,4 @@
-"""What the launch command writes: notes to standard error, answers to standard output, and rows to a file."""
+"""What the commands write: notes to standard error, answers to standard output, and rows to a file."""
 
 import json
 import os
@@ -25,36 +25,47 @@ def show(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def check_writable(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise UsageError(f"Cannot write to {path}: there is no folder {path.parent}.")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"Cannot write to {path}.")
+
+
+def write(path: Path, mode: str, text: str) -> None:
+    try:
+        with path.open(mode, encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"Cannot write to {path}: {error.strerror}.") from error
+
+
+def rewrite(path: Path, text: str) -> None:
+    """Whatever interrupts this, the file has its old text or the new."""
+    target = path.resolve()
+    new = target.with_name(f"{target.name}.{os.getpid()}")
+    write(new, "x", text)
+    if target.exists():
+        new.chmod(target.stat().st_mode)
+    new.replace(target)
+
+
 class Output:
     """Rows are written as they arrive, so an interrupted run keeps them, and are put in order at the end."""
 
     def __init__(self, path: Path | None) -> None:
         self._path, self._rows = path, dict[int, str]()
-        if path and not path.parent.is_dir():
-            raise UsageError(f"Cannot write to {path}: there is no folder {path.parent}.")
-        if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-            raise UsageError(f"Cannot write to {path}.")
+        if path:
+            check_writable(path)
 
     def add(self, index: int, row: dict[str, Any]) -> None:
         if self._path:
             line = json.dumps({"index": index, **row}) + "\n"
-            self._write(self._path, "a" if self._rows else "w", line)
+            write(self._path, "a" if self._rows else "w", line)
             self._rows[index] = line
 
     def finish(self) -> None:
         if self._path and not self._rows:
-            self._write(self._path, "w", "")
+            write(self._path, "w", "")
         elif self._path and self._path.is_file() and list(self._rows) != sorted(self._rows):
-            target = self._path.resolve()
-            ordered = target.with_name(f"{target.name}.{os.getpid()}")
-            self._write(ordered, "x", "".join(line for _, line in sorted(self._rows.items())))
-            ordered.chmod(target.stat().st_mode)
-            ordered.replace(target)
-
-    @staticmethod
-    def _write(path: Path, mode: str, text: str) -> None:
-        try:
-            with path.open(mode, encoding="utf-8") as file:
-                file.write(text)
-        except OSError as error:
-            raise UsageError(f"Cannot write to {path}: {error.strerror}.") from error
+            rewrite(self._path, "".join(line for _, line in sorted(self._rows.items())))
