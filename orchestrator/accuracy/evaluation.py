@@ -11,7 +11,7 @@ import psutil
 import torch
 import transformers
 
-from orchestrator_workers.protocol.errors import OrchestratorError, UsageError, first_line
+from orchestrator_workers.protocol.errors import CaptureError, OrchestratorError, UsageError, first_line
 
 from ..command import DEFAULT_MODEL, quieten_libraries, rank_options
 from ..config import Options, whole_number
@@ -170,6 +170,8 @@ class Evaluation:
             Generator(self._model, **options) as generator,
             closing(in_batches(str(path), items, self._at_once(path.dp, path.dtype), len(self._questions))) as batches,
         ):
+            for bucket in (bucket for bucket in generator.buckets if path.compile and not bucket.optimised):
+                raise CaptureError(f"A bucket runs uncompiled, so this is another path: {bucket.reason}")
             device = generator.ranks.report().ranks[0].device
             if self._arguments.random_weights and not device.startswith(self._device.type):
                 raise UsageError(

@@ -53,5 +53,4 @@ class RunPath:
     def options(self) -> dict[str, Any]:
         """For a `Generator`. A mode that was asked for by name must not step down, or another path would be scored."""
         options = {"tp": self.tp, "dp": self.dp, "dtype": self.dtype, "mode": self.mode, "strict": self.mode != "auto"}
-        options |= {"compile": True} if self.compile else {}
-        return options | ({"split_at": self.split_at.split("+")} if self.split_at else {})
+        return options | {"compile": self.compile, "split_at": self.split_at.split("+") if self.split_at else ()}
