@@ -37,6 +37,7 @@ _PLANS = {
     "git megatron-bert rembert": _gathered("attention.", "self.query self.key self.value", "output.dense")
     | _split("", "intermediate.dense", "output.dense"),
     "bitnet": _gathered("self_attn.", _QKV, "o_proj") | _gathered("mlp.", "gate_proj up_proj", "down_proj"),
+    "codegen gptj": _gathered("attn.", f"{_QKV} qkv_proj", "out_proj") | _split("mlp.", "fc_in", "fc_out"),
     "ctrl": _gathered("multi_head_attention.", "Wq Wk Wv", "dense") | _split("ffn.", "0", "2"),
     "diffllama stablelm": _gathered("self_attn.", _QKV, "o_proj") | _GATED,
     "dory": _gathered("self_attn.", _QKV, "o_proj") | _gathered("mlp.", "gate_proj up_proj", "down_proj"),
