@@ -183,11 +183,11 @@ class Orchestrator:
 
     def report(self) -> Report:
         ranks = []
-        for name, (pid, usage) in self.thread.run(self._fleet.measure).items():
+        for name, (process, usage) in self.thread.run(self._fleet.measure).items():
             held = [(shape, mode) for _, modes in sorted(usage.graphs.items()) for shape, mode in sorted(modes.items())]
             graphs, buckets = sum(mode != "eager" for _, mode in held), [f"{spell(s)}: {mode}" for s, mode in held]
             figures = usage.capture_s, usage.memory_bytes, usage.weight_bytes
-            ranks.append(RankReport(name, pid, usage.device, graphs, buckets, *figures))
+            ranks.append(RankReport(name, process.pid, usage.device, graphs, buckets, *figures, process.place.address))
         steps = [StepReport(step.method, step.buckets, dict(step.misses)) for step in list(self._steps)]
         decoder, generation = self.describe_generation() if self.describe_generation else (None, None)
         failures = list(map(str, list(self._fleet.router.failures)))

@@ -18,11 +18,12 @@ from .captured import Captured
 from .config import Options
 from .connection import Connection
 from .dumps.writer import Dump
-from .executors.base import Executor, NoRoom
+from .executors.base import Executor, NoRoom, Process
 from .guard import Guard
 from .ladder import Policy, step_down
 from .progress import CaptureBar
 from .replica import Replica, gather_all
+from .rounds import hold_round, tell
 from .router import Router
 from .transaction import End, Transaction
 from .watchdog import watch
@@ -37,7 +38,7 @@ class Fleet:
         self, source: m.Source, options: Options, executor: Executor, seed: int, dump: Dump | None = None
     ) -> None:
         grid = [[Rank(i, j, options.tp, options.dp) for i in range(options.tp)] for j in range(options.dp)]
-        self._source, self._options, self._seed, self._executor = source, options, seed, executor
+        self._source, self._options, self._seed, self.executor = source, options, seed, executor
         self._dump, self._guard = dump, Guard(source)
         self.replicas = [self.new_replica(ranks) for ranks in grid]
         self.programs: dict[int, Captured] = {}
@@ -50,13 +51,13 @@ class Fleet:
         self._only_checked: list[wire.Parcel] = []
         self._checksum: int | None = None
         self._keys, self._attempts = itertools.count(), itertools.count(1)
-        self._lock, self._stirred, self._needs_mending = asyncio.Lock(), asyncio.Event(), asyncio.Event()
+        self.lock, self._stirred, self._needs_mending = asyncio.Lock(), asyncio.Event(), asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self.router = Router(self.replicas, self.programs, self._stir)
         self.replicas[0].on_bucket = lambda: self.bar.advance() if self.bar else None
 
     def new_replica(self, ranks: Sequence[Rank]) -> Replica:
-        return Replica(ranks, self._executor, self._options.timeout_s, self._guard, self._dump)
+        return Replica(ranks, self.executor, self._options.timeout_s, self._guard, self._dump)
 
     @property
     def live(self) -> list[Replica]:
@@ -74,9 +75,9 @@ class Fleet:
         return task
 
     async def start(self) -> None:
-        await self._executor.reserve([rank for replica in self.replicas for rank in replica.ranks])
+        await self.executor.reserve([rank for replica in self.replicas for rank in replica.ranks])
         self.begin(watch(self.replicas, self._options.timeout_s))
-        await gather_all(map(self._bring_up, self.replicas))
+        await gather_all(map(self.bring_up, self.replicas))
         self._keep_spare()
         checksums = {connection.loaded.checksum for connection in self.connections if connection.loaded}
         self.begin(self._keep_mending())
@@ -93,7 +94,7 @@ class Fleet:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(replica.close(grace_s=1.5) for replica in self.replicas))
-        await self._executor.close()
+        await self.executor.close()
         for parcel, _ in self._updates:
             parcel.close()
         if self._dump:
@@ -163,46 +164,16 @@ class Fleet:
             values = await self._everywhere(command)
             return {connection.name: value for connection, value in zip(self.connections, values, strict=True)}
 
-    async def measure(self) -> dict[str, tuple[int, m.Usage]]:
-        """The process id and usage of each rank. It waits for repairs, but not for requests."""
-        async with self._lock:
+    async def measure(self) -> dict[str, tuple[Process, m.Usage]]:
+        """The process and usage of each rank. It waits for repairs, but not for requests."""
+        async with self.lock:
             await self._repair_all()
             usages = await self._everywhere(m.Measure()) if self.live else []
-            return {c.name: (c.process.pid, usage) for c, usage in zip(self.connections, usages, strict=True)}
-
-    async def admit(self, replica: Replica) -> None:
-        """Bring a new replica up while the others serve. If it cannot be made like them, they stay as they are."""
-        await self._executor.reserve(replica.ranks)
-        async with self._lock:
-            if replica.index == len(self.replicas):
-                self.replicas.append(replica)
-            self.router.open_lane(replica)
-            try:
-                await self._bring_up(replica)
-            except (OrchestratorError, OSError):
-                await self._retire(replica)
-                raise
-            self.router.dispatch()
-
-    async def dismiss(self, replica: Replica) -> None:
-        self.router.close_lane(replica)
-        lane = self.router.lanes[replica.index]
-        while lane.running or lane.pinned:
-            await asyncio.sleep(0.005)
-        async with self._lock:
-            await self._retire(replica)
-
-    async def _retire(self, replica: Replica) -> None:
-        if waiting := self.awaited.pop(replica, None):
-            waiting.cancel()
-            await asyncio.wait([waiting])
-        self.router.retire(replica, Fault(replica.ranks[0].name, "its replica was removed"))
-        await replica.close(grace_s=1.5)
-        await self._executor.release(replica.ranks)
+            return {c.name: (c.process, usage) for c, usage in zip(self.connections, usages, strict=True)}
 
     @asynccontextmanager
     async def _exclusive(self, awake: bool = False) -> AsyncIterator[None]:
-        async with self._lock:
+        async with self.lock:
             if awake and self.asleep:
                 raise OrchestratorError(self.router.refusal or "")
             self.router.close_gate()
@@ -237,15 +208,7 @@ class Fleet:
 
     async def _tell_all(self, command: Any) -> None:
         """For a command whose effect a new rank would start with: a rank that fails it is replaced."""
-
-        async def tell(replica: Replica) -> None:
-            connections = list(replica.connections)
-            for connection, answer in zip(connections, await replica.gather(command), strict=True):
-                if answer.fault:
-                    connection.end(answer.fault)
-                    await connection.ended()
-
-        await gather_all(map(tell, self.live))
+        await gather_all(tell(replica, command) for replica in self.live)
 
     # Transactions
 
@@ -261,28 +224,13 @@ class Fleet:
                     deal.cancel(Fault(self.connections[0].name, "the capture was interrupted"))
                 if self.bar:
                     self.bar.order(deal.order)
-                await self._round(deal, self.live)
+                await hold_round(deal, self.live)
         finally:
             if self.bar:
                 self.bar.order(None)
         if deal.state is End.FAILED:
             raise deal.error()
         program.commit(deal)
-
-    async def _round(self, deal: Transaction, replicas: Sequence[Replica]) -> None:
-        order, asked = deal.order, set(deal.waiting)
-
-        async def poll(replica: Replica) -> None:
-            connections = [connection for connection in replica.connections if connection.name in asked]
-            for connection, answer in zip(connections, await replica.gather(order, connections, True), strict=True):
-                deal.lose(connection.name, answer.fault, connection.bucket) if answer.fault else deal.vote(answer.value)
-                if fault := answer.fault or answer.value.unhealthy:
-                    connection.end(fault)
-                    await connection.ended()
-                elif order.phase is not Phase.ROLL_BACK and answer.value.broken:
-                    replica.fail(answer.value.broken)
-
-        await gather_all(map(poll, replicas))
 
     # Repair
 
@@ -294,12 +242,12 @@ class Fleet:
     def _keep_spare(self) -> None:
         if self.spare_imports and self._tasks:
             with suppress(OSError):  # A replacement can still be started when it is needed.
-                self._executor.keep_spare(self.spare_imports)
+                self.executor.keep_spare(self.spare_imports)
 
     async def _keep_mending(self) -> None:
         while True:
             await self._needs_mending.wait()
-            async with self._lock:
+            async with self.lock:
                 self._needs_mending.clear()
                 await self._mend()
 
@@ -322,7 +270,7 @@ class Fleet:
         while broken := [replica for replica in self.live if replica.fault]:
             await gather_all(map(self._repair, broken))
             self._keep_spare()
-        if need_one and not self.live and (fault := self.replicas[0].abandoned):
+        if need_one and not self.live and (fault := min(self.replicas, key=lambda one: one.removed).abandoned):
             raise RankError(f"No replica is left. {fault.text()}", fault.rank)
 
     async def _repair(self, replica: Replica) -> None:
@@ -330,7 +278,7 @@ class Fleet:
         failures = kills = 0
         while not replica.abandoned:
             try:
-                await self._bring_up(replica, first_try=not failures and kills < _MOST_REPAIRS)
+                await self.bring_up(replica, first_try=not failures and kills < _MOST_REPAIRS)
                 break
             except NoRoom as error:
                 await self._do_without(replica, error)
@@ -354,7 +302,7 @@ class Fleet:
         """Only the last replica is waited for here. Any other would hold up the upkeep of those that serve."""
         if self.live == [replica]:
             try:
-                return await self._executor.reserve(replica.ranks)
+                return await self.executor.reserve(replica.ranks)
             except NoRoom as error:
                 why = error
         await self._abandon(replica, Fault(why.rank or replica.ranks[0].name, str(why)))
@@ -363,15 +311,15 @@ class Fleet:
     async def _bring_back(self, replica: Replica) -> None:
         while True:
             with suppress(OrchestratorError):
-                await self._executor.reserve(replica.ranks)
+                await self.executor.reserve(replica.ranks)
                 break
             await asyncio.sleep(1)
-        async with self._lock:
+        async with self.lock:
             del self.awaited[replica]
             self.router.open_lane(replica)
             await self._repair(replica)
 
-    async def _bring_up(self, replica: Replica, first_try: bool = True) -> None:
+    async def bring_up(self, replica: Replica, first_try: bool = True) -> None:
         """Make a replica like the others: its group, weights, programs and graphs. Only then does it serve."""
         lane = self.router.lanes[replica.index]
         held = await replica.form()
@@ -410,7 +358,7 @@ class Fleet:
         standings = {shape: replace(standing, retried=True) for shape, (standing, _) in program.committed.items()}
         deal = Transaction(program.key, [c.name for c in replica.connections], standings, _EXACTLY, self._attempts)
         while isinstance(deal.state, Phase):
-            await self._round(deal, [replica])
+            await hold_round(deal, [replica])
         if deal.state is End.COMMITTED:
             return
         assert deal.failure

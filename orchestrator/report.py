@@ -27,6 +27,8 @@ class RankReport:
     memory_bytes: int
     """Reserved on the GPU, or resident on the CPU."""
     weight_bytes: int
+    address: str = "127.0.0.1"
+    """Of the machine that it runs on."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,11 @@ class Report:
         return asdict(self)
 
     def __str__(self) -> str:
-        rows = [(r.name, r.device, r.graphs, f"{r.capture_s:.1f} s", _size(r.memory_bytes)) for r in self.ranks]
+        spread = len({rank.address for rank in self.ranks}) > 1
+        rows = [
+            (r.name, r.device + f" on {r.address}" * spread, r.graphs, f"{r.capture_s:.1f} s", _size(r.memory_bytes))
+            for r in self.ranks
+        ]
         parts = [_table(("rank", "device", "graphs", "capture time", "memory"), rows)]
         for name in dict.fromkeys(step.name for step in self.steps):  # The steps of one method share a table.
             steps = [step for step in self.steps if step.name == name]

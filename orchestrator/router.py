@@ -175,7 +175,9 @@ class Router:
         if job.replica is not None and (closed_at := lanes[0].closed_at) is not None and job.arrival > closed_at:
             advice = "Pick another with step.on(), or call add_replica()."
             return RankError(f"Replica {job.replica} was removed. {advice}", lanes[0].replica.ranks[0].name)
-        if all(lane.replica.abandoned for lane in lanes) and (fault := lanes[0].replica.abandoned):
+        if all(lane.replica.abandoned for lane in lanes):
+            fault = min((lane.replica for lane in lanes), key=lambda replica: replica.removed).abandoned
+            assert fault
             return RankError(f"No replica is left to serve this. {fault.text()}", fault.rank)
         if (
             isinstance(job, CallJob)

@@ -1,12 +1,13 @@
-"""Which replica comes or goes when the user changes their number. A replica's ranks never change their names."""
+"""Adds and removes replicas while the others serve. A replica's ranks never change their names."""
 
 import asyncio
 
-from orchestrator_workers.protocol.errors import UsageError
+from orchestrator_workers.protocol.errors import Fault, OrchestratorError, UsageError
 from orchestrator_workers.protocol.grid import Rank
 
 from .config import MOST_RANKS, whole_number
 from .fleet import Fleet
+from .replica import Replica
 
 
 class Scaler:
@@ -26,7 +27,7 @@ class Scaler:
                 if tp * (index + 1) > MOST_RANKS:
                     raise UsageError(f"At most {MOST_RANKS} ranks are supported.")
                 replica = self._fleet.new_replica([Rank(i, index, tp, index + 1) for i in range(tp)])
-            await self._fleet.admit(replica)
+            await self._admit(replica)
             return replica.index
 
     async def remove(self, index: int | None) -> int:
@@ -39,5 +40,35 @@ class Scaler:
             replica = self._fleet.replicas[index]
             if members == [index] or self._fleet.live == [replica]:
                 raise UsageError(f"Replica {index} is the last one, so it cannot be removed. Call close() instead.")
-            await self._fleet.dismiss(replica)
+            await self._dismiss(replica)
             return index
+
+    async def _admit(self, replica: Replica) -> None:
+        """Bring a new replica up while the others serve. If it cannot be made like them, they stay as they are."""
+        await self._fleet.executor.reserve(replica.ranks)
+        async with self._fleet.lock:
+            if replica.index == len(self._fleet.replicas):
+                self._fleet.replicas.append(replica)
+            self._fleet.router.open_lane(replica)
+            try:
+                await self._fleet.bring_up(replica)
+            except (OrchestratorError, OSError):
+                await self._retire(replica)
+                raise
+            self._fleet.router.dispatch()
+
+    async def _dismiss(self, replica: Replica) -> None:
+        self._fleet.router.close_lane(replica)
+        lane = self._fleet.router.lanes[replica.index]
+        while lane.running or lane.pinned:
+            await asyncio.sleep(0.005)
+        async with self._fleet.lock:
+            await self._retire(replica)
+
+    async def _retire(self, replica: Replica) -> None:
+        if waiting := self._fleet.awaited.pop(replica, None):
+            waiting.cancel()
+            await asyncio.wait([waiting])
+        self._fleet.router.retire(replica, Fault(replica.ranks[0].name, "its replica was removed"))
+        await replica.close(grace_s=1.5)
+        await self._fleet.executor.release(replica.ranks)

@@ -43,7 +43,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster():
     """Two nodes of three CPUs, with this process on the first. So tp=2, dp=2 puts replica 1 on the other."""
     ray = pytest.importorskip("ray")

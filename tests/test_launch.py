@@ -93,8 +93,8 @@ def as_chat(text):
     return TOKENIZER.encode(f"user: {text}<end>assistant:")
 
 
-def test_the_main_job_runs_without_the_hub(here, device):
-    words = ["-tp", "2", "-dp", "2", "--device", device, "--output", "out.jsonl", *SMALL]
+def test_the_main_job_runs_without_the_hub(here, device, executor):
+    words = ["-tp", "2", "-dp", "2", "--executor", executor, "--device", device, "--output", "out.jsonl", *SMALL]
     with start(*words, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(here / "empty")) as process:
         out, err = process.communicate()
     assert process.returncode == 0, err
@@ -104,11 +104,21 @@ def test_the_main_job_runs_without_the_hub(here, device):
     assert [(row["index"], len(row["token_ids"])) for row in rows()] == [(index, 5) for index in range(4)]
 
 
-def test_prompts_go_as_chats_and_rows_end_up_in_order(run, here, model):
+def test_prompts_go_as_chats_and_rows_end_up_in_order(run, here, model, executor):
     prompts = ["long " * 60, "é\x1b[2J", "c"]
     (here / "in.txt").write_text("\r\n".join(prompts[1:]), encoding="utf-8-sig")
     code, out, err = run(
-        "--model", "model", "--prompt", prompts[0], "--prompts", "in.txt", "--output", "out.jsonl", *SMALL
+        "--executor",
+        executor,
+        "--model",
+        "model",
+        "--prompt",
+        prompts[0],
+        "--prompts",
+        "in.txt",
+        "--output",
+        "out.jsonl",
+        *SMALL,
     )
     assert code == 0, err
     expected = [greedy(model, as_chat(prompt), 5) for prompt in prompts]

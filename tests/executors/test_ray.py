@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -143,7 +144,15 @@ def test_the_callers_group_is_used_and_kept(cluster):
     plan = {"tp": 2, "tp_plan": {"0": "colwise_rep"}, "placement_group": group}
     with pytest.raises(OrchestratorError, match=r"4 rank\(s\) need 4 CPU.* bundles are"):
         Orchestrator(nn.Sequential(LINEAR), dp=2, **plan, **RAY)
-    with Orchestrator(nn.Sequential(LINEAR), **plan, **RAY) as ranks:
+    model = nn.Sequential(LINEAR)
+    model.register_buffer("table", torch.zeros(6_000_000))
+    with Orchestrator(model, **plan, **RAY) as ranks:
+        for _ in range(4):  # Each crosses to the other node in several chunks, and takes the place of the last.
+            ranks.update_weights({"table": model.table.normal_()})
+            assert all(torch.equal(own, model.table) for own in ranks.apply(lambda module: module.table).values())
+        maps = psutil.Process(ranks.pids["rank_1"]).memory_maps()
+        depot = next(Path(m.path).parents[2] for m in maps if m.path.startswith("/") and "/orchestrator-" in m.path)
+        assert 2 <= len(list(depot.iterdir())) <= 3
         assert seat(ranks, "rank_0").site.node != seat(ranks, "rank_1").site.node
         torch.testing.assert_close(ranks.capture((X,), strict=True)(X), LINEAR(X))
         with pytest.raises(OrchestratorError, match="room for 0 more"):

@@ -5,10 +5,12 @@ import shutil
 import subprocess
 import tempfile
 import threading
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+_SMALL = 1 << 20
 # Ray kills an actor and its children outright, so the one who cleans up must be no child of it.
 _CLEAN_UP = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0") &'
 
@@ -16,19 +18,16 @@ _CLEAN_UP = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0") &'
 class File(NamedTuple):
     name: str
     size: int
-    changed_ns: int
+    version: int
+    """A checksum of a small file, and the time of a large one's last change."""
 
 
 def listing(root: str, names: Iterable[str]) -> tuple[File, ...]:
-    stats = {name: os.stat(Path(root, name)) for name in names}
-    return tuple(File(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
+    def describe(name: str) -> File:
+        stat = (path := Path(root, name)).stat()
+        return File(name, stat.st_size, zlib.crc32(path.read_bytes()) if stat.st_size <= _SMALL else stat.st_mtime_ns)
 
-
-def holds(root: str, files: tuple[File, ...]) -> bool:
-    try:
-        return listing(root, (file.name for file in files)) == files
-    except OSError:
-        return False
+    return tuple(map(describe, names))
 
 
 class Depot:
@@ -36,7 +35,11 @@ class Depot:
         self._folder: str | None = None
         self._lock = threading.Lock()
 
-    holds = staticmethod(holds)
+    def holds(self, root: str, files: tuple[File, ...]) -> bool:
+        try:
+            return listing(root, (file.name for file in files)) == files
+        except OSError:
+            return False
 
     def make(self, name: str) -> str:
         """A new, empty folder of this name."""
@@ -58,9 +61,15 @@ class Depot:
                 file.seek(offset)
                 file.write(data)
 
-    def link(self, folder: str, other: str) -> None:
-        """Share the copy that another supervisor on this node has."""
-        shutil.copytree(other, folder, copy_function=os.link, dirs_exist_ok=True, ignore=lambda *_: ["__pycache__"])
+    def link(self, folder: str, other: str, names: Sequence[str]) -> bool:
+        """Share the copy that another supervisor on this node has, unless that one has just ended."""
+        try:
+            for name in names:
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                os.link(Path(other, name), Path(folder, name))
+        except OSError:
+            return False
+        return True
 
     def delete(self, folder: str) -> None:
         shutil.rmtree(Path(folder).parent, ignore_errors=True)

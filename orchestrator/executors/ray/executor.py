@@ -10,7 +10,7 @@ from contextlib import suppress
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from orchestrator_workers.protocol.errors import OrchestratorError, UsageError
+from orchestrator_workers.protocol.errors import OrchestratorError, RankError, UsageError
 from orchestrator_workers.protocol.grid import Rank
 from orchestrator_workers.protocol.messages import Place
 
@@ -69,7 +69,10 @@ class RayExecutor:
     async def start(self, rank: Rank) -> RayProcess:
         with suppress(Lost):  # The actor may have died unnoticed.
             return await self._start(rank)
-        return await self._start(rank)
+        try:
+            return await self._start(rank)
+        except Lost as why:
+            raise RankError(f"{rank.name} could not be started: {why}\n{self._seats[rank].cause}", rank.name) from why
 
     def keep_spare(self, modules: Sequence[str]) -> None:
         """There is no telling on which node it would be needed."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from orchestrator_workers.fingerprint import Identify
 from orchestrator_workers.protocol import messages as m
 
-from .depot import File, holds, listing
+from .depot import File, listing
 from .seat import Lost, Seat
 from .supervisor import CHUNK_BYTES
 
@@ -27,6 +27,7 @@ _CODE = (".py", ".so")
 class _Load(NamedTuple):
     root: str
     files: tuple[File, ...]
+    parcel: str | None = None
 
 
 class Shipper:
@@ -52,20 +53,22 @@ class Shipper:
         return [await self._bring(seat, load) for load in await asyncio.to_thread(_module_files, name)]
 
     async def _parcel(self, seat: Seat, parcel: m.ParcelAddress) -> m.ParcelAddress:
-        root, name = os.path.split(parcel.path)
-        return m.ParcelAddress(os.path.join(await self._bring(seat, _Load(root, listing(root, [name]))), name))
+        load = _parcel_file(parcel.path)
+        return m.ParcelAddress(os.path.join(await self._bring(seat, load), load.files[0].name))
 
     async def _bring(self, seat: Seat, load: _Load) -> str:
-        # A parcel is never shared: its path means something only while the controller can be seen.
-        if not load.root.startswith("/proc/") and await _ask(seat, "holds", *load):
+        if not load.parcel and await _ask(seat, "holds", load.root, load.files):
             return load.root
         async with self._turns[seat.site.node]:
             copies = self._copies[load]
+            for lost in [other for other in copies if other.lost]:
+                del copies[lost]
             if seat not in copies:
                 folder = await _ask(seat, "make", Path(load.root).name)
-                near = [own for other, own in copies.items() if other.site.view == seat.site.view and not other.lost]
+                near = [own for other, own in copies.items() if other.site.view == seat.site.view]
                 try:
-                    await _ask(seat, "link", folder, near[0]) if near else await _upload(seat, folder, load)
+                    if not (near and await _ask(seat, "link", folder, near[0], [file.name for file in load.files])):
+                        await _upload(seat, folder, load)
                 except OSError:
                     with suppress(Lost):
                         await _ask(seat, "delete", folder)
@@ -75,7 +78,7 @@ class Shipper:
 
     async def _delete_outdated(self) -> None:
         """Weight updates that later ones have replaced."""
-        for load in [load for load in self._copies if load.root.startswith("/proc/") and not holds(*load)]:
+        for load in [load for load in self._copies if load.parcel and not _still_open(load)]:
             for seat, folder in self._copies.pop(load, {}).items():
                 with suppress(Lost):
                     await _ask(seat, "delete", folder)
@@ -113,6 +116,19 @@ def _chunks(load: _Load) -> Iterator[list[tuple[str, int, bytes]]]:
         yield chunk
 
 
+def _parcel_file(path: str) -> _Load:
+    """A later parcel may get the same path, but not the same inode."""
+    (root, name), stat = os.path.split(path), os.stat(path)
+    return _Load(root, (File(name, stat.st_size, stat.st_ino),), path)
+
+
+def _still_open(load: _Load) -> bool:
+    try:
+        return _parcel_file(load.parcel or "") == load
+    except OSError:
+        return False
+
+
 def _model_files(folder: str) -> _Load:
     from orchestrator_workers.models.pretrained import weight_files  # It imports transformers.
 
@@ -145,7 +161,5 @@ def _package_files(package: Path) -> list[str]:
         paths = [Path(folder, name) for name in sorted(names) if name[0] != "." and (regular or name.endswith(_CODE))]
         found += [str(path.relative_to(package.parent)) for path in paths if path.is_file()]
         if (seen := seen + len(names) + len(folders)) > _MOST_FILES:
-            if found:
-                raise OSError(f"{package} holds more than {_MOST_FILES:,} files. Install it on every node.")
-            break
+            return []  # A checkout of a large library, which the nodes must have themselves.
     return found
