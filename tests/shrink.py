@@ -14,7 +14,7 @@ _SIZES = {
         mlp_only_intermediate_size""",
     64: """hidden_size d_model n_embd emb_dim embedding_dim embedding_size word_embed_proj_dim lru_width
         input_embedding_size output_embedding_size ple_embed_dim ngram_vocab_size_base hidden_size_global
-        adapter_in_dim adapter_input_size""",
+        adapter_in_dim adapter_input_size adapter_out_dim""",
     48: """moe_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size
         shared_intermediate_size expert_ffn_hidden_size moe_shared_expert_intermediate_size""",
     32: "kv_lora_rank q_lora_rank o_lora_rank router_hidden_size original_max_position_embeddings",

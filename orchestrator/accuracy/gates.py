@@ -81,6 +81,7 @@ class Gates:
         threshold, drop = None if reference is None else self.threshold(reference, n), self.detectable_drop(n)
         text = "none" if reference is None else f"{reference:.2f}, so the threshold is {threshold:.3f}"
         text += f"; the smallest drop that {n} items detect {1 - self.beta:.0%} of the time is {drop:.2f} points"
+        text += ", so this gate needs more items" * (drop > (100 if reference is None else reference))
         figures = {"reference": reference, "threshold": threshold, "detectable_drop": drop}
         return Check("reference", threshold is not None and reached < threshold, text, figures)
 

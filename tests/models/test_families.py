@@ -70,6 +70,7 @@ LOOK_ALIKES = {
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
     "olmo": ("olmo", {"clip_qkv": 2.5}),
     "cohere": ("cohere", {"use_qk_norm": False}),
+    "cohere, a norm for each head": ("cohere", {"use_qk_norm": True}),
     "helium": ("helium", {}),
     "ministral3": (
         "ministral3",

@@ -127,6 +127,11 @@ def _styles(model: nn.Module, given: Mapping[str, str] | None) -> dict[str, str]
         styles |= dict.fromkeys(matches, style)
     # Gemma 3n's own plan splits these feed-forward blocks, though they threshold on the mean of all their features.
     whole = set() if given else {name for name, m in model.named_modules() if vars(m).get("activation_sparsity")}
+    # Cohere's own plan splits the heads, but not the norm that has a weight for each of them.
+    norms = (name for name, weight in model.named_parameters() if name.endswith(".q_norm.weight") and weight.ndim == 2)
+    by_head = set() if given else {_parent(_parent(name)) for name in norms}
+    gathering = {"colwise": "colwise_gather_output", "rowwise": "rowwise_split_input"}
+    styles |= {name: gathering.get(style, style) for name, style in styles.items() if _parent(name) in by_head}
     split_up = (name for name in names if name in styles and _parent(name) not in whole)
     return {name: styles[name] for name in split_up if styles[name] not in _REPLICATED}
 

@@ -7,7 +7,9 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 _LONGEST_TEXT = 100_000
-_SECRET_NAME = re.compile(r"token(?!s|izer)|secret|passw|credential|auth(?!or(?!iz))|cookie|private|key(?![a-z])", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"token(?!s|izer)|secret|passw|credential|auth(?!or(?!iz))|cookie|private|key(?![a-z])", re.IGNORECASE
+)
 _SECRET = re.compile(
     r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|xox[abp]-|AKIA)[A-Za-z0-9-]{12,}[\w-]*"
     r"|(?<=Bearer )[\w.~+/=-]+"
