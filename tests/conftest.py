@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -51,7 +52,9 @@ def cluster():
         for _ in range(2):
             cluster.add_node(cpus=3)
         patch.setenv("RAY_ADDRESS", cluster.address)
+        handler = signal.getsignal(signal.SIGTERM)
         ray.init(logging_level="ERROR")
+        signal.signal(signal.SIGTERM, handler)  # With Ray's, it would end one test and not the run.
         yield cluster
         ray.shutdown()
 

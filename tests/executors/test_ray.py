@@ -50,6 +50,14 @@ def cluster(cluster):
     wait_for(lambda: not groups() and not actors())
 
 
+@pytest.fixture
+def group(cluster):
+    """The caller's own, with a CPU on each node."""
+    group = ray.util.placement_group([{"CPU": 1}] * 2, strategy="STRICT_SPREAD")
+    yield group
+    ray.util.remove_placement_group(group)
+
+
 def test_replicas_stay_on_a_node_and_a_killed_actor_is_replaced(cluster, tmp_path):
     model = Net(Script(tmp_path)).requires_grad_(False)
     with Orchestrator(model, tp=2, dp=2, tp_plan=PLAN, **RAY) as ranks:
@@ -139,8 +147,7 @@ def test_a_request_without_room_says_what_it_needed_and_what_there_was(cluster, 
     assert not groups()
 
 
-def test_the_callers_group_is_used_and_kept(cluster):
-    group = ray.util.placement_group([{"CPU": 1}] * 2, strategy="STRICT_SPREAD")
+def test_the_callers_group_is_used_and_kept(group):
     plan = {"tp": 2, "tp_plan": {"0": "colwise_rep"}, "placement_group": group}
     with pytest.raises(OrchestratorError, match=r"4 rank\(s\) need 4 CPU.* bundles are"):
         Orchestrator(nn.Sequential(LINEAR), dp=2, **plan, **RAY)
@@ -150,26 +157,23 @@ def test_the_callers_group_is_used_and_kept(cluster):
         for _ in range(4):  # Each crosses to the other node in several chunks, and takes the place of the last.
             ranks.update_weights({"table": model.table.normal_()})
             assert all(torch.equal(own, model.table) for own in ranks.apply(lambda module: module.table).values())
-        maps = psutil.Process(ranks.pids["rank_1"]).memory_maps()
-        depot = next(Path(m.path).parents[2] for m in maps if m.path.startswith("/") and "/orchestrator-" in m.path)
-        assert 2 <= len(list(depot.iterdir())) <= 3
+        new = Path(ranks.thread.run(lambda: seat(ranks, "rank_1").call("depot", "make", "new")))
+        assert 2 <= len([path for path in new.parents[1].rglob("*") if path.is_file()]) <= 3
         assert seat(ranks, "rank_0").site.node != seat(ranks, "rank_1").site.node
         torch.testing.assert_close(ranks.capture((X,), strict=True)(X), LINEAR(X))
         with pytest.raises(OrchestratorError, match="room for 0 more"):
             ranks.add_replica()
         assert len(groups()) == 1
     assert [one["state"] for one in groups()] == ["CREATED"]
-    ray.util.remove_placement_group(group)
 
 
-def test_an_actor_can_own_ranks_and_they_go_when_it_dies(cluster):
+def test_an_actor_can_own_ranks_and_they_go_when_it_dies(group):
     @ray.remote(num_cpus=1)
     class Stage:
         def start(self, model, x):
             self.ranks = Orchestrator(model, executor="ray", device="cpu")
             return self.ranks.capture((x,))(x), self.ranks.pids["rank_0"]
 
-    group = ray.util.placement_group([{"CPU": 1}] * 2)
     inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, 0)
     stages = [Stage.options(scheduling_strategy=inside).remote(), Stage.remote()]
     results = ray.get([stage.start.remote(LINEAR, X) for stage in stages], timeout=200)
@@ -177,7 +181,6 @@ def test_an_actor_can_own_ranks_and_they_go_when_it_dies(cluster):
     assert len(groups()) == 2  # The first found room in the group that it runs in.
     [ray.kill(stage) for stage in stages]
     wait_for(lambda: all(is_gone(pid) for _, pid in results) and len(groups()) == 1)
-    ray.util.remove_placement_group(group)
 
 
 def test_a_driver_leaves_its_own_connection_and_its_death_takes_everything(cluster, tmp_path):
