@@ -1,113 +1,139 @@
 """Times `Generator.generate` beside `transformers` in one run, and checks the tokens that it times.
 
-python tests/benchmarks/generate.py [--model NAME_OR_FOLDER] [--batch 1 8] [--layouts 1x1 2x1]
+python tests/benchmarks/generate.py [--model NAME_OR_FOLDER] [--work 1x128x128 256xmixed] [--layouts 1x1 2x1]
+
+A work is requests x prompt tokens x new tokens. "mixed" draws both lengths from 100 to 1,024.
 """
 
 import argparse
+import multiprocessing
+import random
 import statistics
-import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
+from contenders import ON_GPU, PEERS, ours
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
-from orchestrator import Generator
-
-PROMPT_TOKENS = NEW_TOKENS = 128
 SHAPE = Path(__file__).parents[2] / "launch/models/qwen3-0.6b"
 
 
-def timed(run, repeats):
-    start = time.perf_counter()
-    run()
-    first_s, seconds = time.perf_counter() - start, []
-    for _ in range(repeats):
+def requests_of(work):
+    count, *lengths = work.split("x", 1)
+    chance = random.Random(0)
+    sizes = [
+        [chance.randint(100, 1024) for _ in range(2)] if lengths == ["mixed"] else list(map(int, lengths[0].split("x")))
+        for _ in range(int(count))
+    ]
+    return [chance.choices(range(100, 10_000), k=prompt) for prompt, _ in sizes], [new for _, new in sizes]
+
+
+def timed(run, most_s=0.0):
+    """The median seconds of as many runs as fit in `most_s`, and the last result."""
+    seconds = []
+    while not seconds or (sum(seconds) < most_s and len(seconds) < 9):
         start = time.perf_counter()
-        tokens = run()
+        result = run()
         seconds.append(time.perf_counter() - start)
-    return first_s, statistics.median(seconds) / NEW_TOKENS * 1e3, tokens
-
-
-def shortfall(model, prompts, tokens):
-    """How far below eager's best logit a chosen token ever is, in standard deviations of the logits.
-
-    Greedy runs in bfloat16 part ways at a near tie, so each is judged on its own continuation. A wrong token is off by
-    several deviations.
-    """
-    chosen = torch.tensor(tokens, device=model.device)
-    assert chosen.shape == (len(prompts), NEW_TOKENS)
-    logits = model(torch.cat([prompts, chosen[:, :-1]], 1), logits_to_keep=NEW_TOKENS).logits.float()
-    worst = ((logits.amax(-1) - logits.gather(-1, chosen[..., None])[..., 0]) / logits.std(-1)).max().item()
-    assert worst < 0.5, f"a token is {worst:.2f} deviations below eager's best"
-    return worst
+    return statistics.median(seconds), result
 
 
 @torch.no_grad()
-def main():
-    on_gpu = torch.cuda.is_available()
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=str(SHAPE) if on_gpu else "HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--batch", type=int, nargs="+", default=[1])
-    parser.add_argument("--layouts", nargs="+", default=["1x1"] if on_gpu else ["1x1", "2x1"], help="tp x dp")
-    parser.add_argument("--peers", nargs="*", default=["eager", "compile"], choices=["eager", "compile"])
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
+def compete(contender, options, turn, all_warm):
+    """On a GPU's host all warm up at once, since compiling needs one core. They are timed one at a time."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     torch.manual_seed(0)
-    device, source = "cuda" if on_gpu else "cpu", arguments.model
-    if Path(source).is_dir() and not list(Path(source).glob("*.safetensors")):
-        with torch.device(device):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source), dtype=torch.bfloat16).eval()
-        folder = tempfile.TemporaryDirectory()
-        model.save_pretrained(source := folder.name)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).to(device)
-    model.generation_config.eos_token_id = None
-    prompts = {batch: torch.randint(100, 10_000, (batch, PROMPT_TOKENS), device=device) for batch in arguments.batch}
+    works, rows = {work: requests_of(work) for work in options.work}, {}
+    try:
+        with nullcontext() if ON_GPU else turn, contender(options) as (generate, check, note):
+            first_s = {}
+            for work, (prompts, counts) in works.items():
+                brief = [min(count, 4) for count in counts] if "mixed" in work else counts
+                first_s[work], _ = timed(partial(generate, prompts, brief))
+            if ON_GPU:
+                all_warm.wait()
+            with turn if ON_GPU else nullcontext():
+                for work, (prompts, counts) in works.items():
+                    seconds, made = timed(partial(generate, prompts, counts), 1 if ON_GPU else 5)
+                    prompt_s, _ = timed(partial(generate, prompts, [1] * len(counts)), 0.2) if note else (None, None)
+                    assert made is None or list(map(len, made)) == counts
+                    worst = check(prompts, made) if made and not options.sample else 0
+                    assert worst < 0.5, f"a token is {worst:.2f} deviations below eager's best"
+                    rows[work] = first_s[work], seconds, prompt_s, made is not None
+    except BaseException:
+        all_warm.abort()
+        raise
+    return note, rows
 
-    rows = {batch: {} for batch in prompts}
-    for layout in arguments.layouts:
-        tp, dp = map(int, layout.split("x"))
-        start = time.perf_counter()
-        with Generator(source, tp=tp, dp=dp, dtype="bfloat16", strict=True) as generator:
-            start_s = time.perf_counter() - start
-            for batch, ids in prompts.items():
 
-                def ours(generator=generator, ids=ids.tolist()):  # noqa: B008
-                    return [c.token_ids for c in generator.generate(ids, max_new_tokens=NEW_TOKENS, ignore_eos=True)]
+def copy_bandwidth():
+    """Bytes a second, counting those read and those written."""
+    source = torch.empty(1 << 31, dtype=torch.uint8, device="cuda" if ON_GPU else "cpu").fill_(1)
+    target, wait = source.clone(), torch.cuda.synchronize if ON_GPU else int
+    repeats = 20 if ON_GPU else 1
+    return 2 * repeats * source.nbytes / timed(lambda: ([target.copy_(source) for _ in range(repeats)], wait()), 0.2)[0]
 
-                rows[batch][f"Generator tp={tp} dp={dp}"] = start_s, *timed(ours, arguments.repeats)[1:]
-            report = generator.ranks.report()
-            assert report.generation.replayed_share == 1
-            print(f"tp={tp} dp={dp}: {report.ranks[0].graphs} graphs captured in {report.ranks[0].capture_s:.1f} s")
 
-    from transformers import CompileConfig
+def decode_bytes(source, prompts, counts):
+    """What the steps after each first token must read: the weights once a step, and each request's keys and values."""
+    config = AutoConfig.from_pretrained(source)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    looked_up = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    token = 2 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width
+    cached = sum(sum(range(len(p) + 1, len(p) + n)) for p, n in zip(prompts, counts, strict=True))
+    return 2 * ((model.num_parameters() - looked_up) * (max(counts) - 1) + token * cached)
 
-    compiled = CompileConfig(mode="reduce-overhead" if on_gpu else "default")
-    compiled._compile_all_devices = True
-    modes = {"eager": {}, "compile": {"cache_implementation": "static", "compile_config": compiled}}
-    for batch, ids in prompts.items():
-        for peer in arguments.peers:
 
-            def theirs(ids=ids, options=modes[peer]):
-                mask = torch.ones_like(ids)
-                made = model.generate(ids, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
-                return made[:, PROMPT_TOKENS:].tolist()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=str(SHAPE) if ON_GPU else "HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--work", nargs="+", default=["1x128x128"])
+    parser.add_argument("--layouts", nargs="+", default=["1x1"], help="tp x dp")
+    parser.add_argument("--peers", nargs="*", default=["eager", "compile"], choices=PEERS)
+    parser.add_argument("--sample", action="store_true", help="with temperature, top-k and top-p")
+    parser.add_argument("--cache-tokens", type=int, help="for Generator and for continuous batching")
+    parser.add_argument("--peer-graphs", action="store_true", help="CUDA graphs for continuous batching")
+    parser.add_argument("--patience-s", type=float, default=20, help="for continuous batching")
+    options = parser.parse_args()
+    # Each compiled shape gets a process, so that it starts cold and is compiled for that shape alone.
+    entries = [(f"Generator {layout}", partial(ours, layout), options.work) for layout in options.layouts]
+    for peer in options.peers:
+        shares = [[work] for work in options.work] if peer == "compile" else [options.work]
+        entries += [(f"transformers {peer}", PEERS[peer], share) for share in shares]
+    bandwidth, context = copy_bandwidth(), multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(entries), context) as pool:
+        shared = manager.Lock(), manager.Barrier(len(entries))
+        runs = [
+            (name, pool.submit(compete, contender, argparse.Namespace(**vars(options) | {"work": works}), *shared))
+            for name, contender, works in entries
+        ]
+        for name, run in runs:
+            if run.exception():
+                print(f"{name} failed: {run.exception()!r}")
+        results = [(name, *run.result()) for name, run in runs]
 
-            repeats = 1 if on_gpu and peer == "eager" else arguments.repeats  # It is ten times slower than the other.
-            rows[batch][f"transformers {peer}"] = timed(theirs, repeats)
-
-    print(f"{arguments.model} on {torch.cuda.get_device_name() if on_gpu else f'{torch.get_num_threads()} CPU cores'}")
-    print(f"{'batch':>5} {'':<24} {'start s':>8} {'ms a step':>10} {'x best peer':>12} {'shortfall':>10}")
-    for batch, results in rows.items():
-        best = min(
-            (ms for name, (_, ms, _) in results.items() if name.startswith("transformers")), default=float("nan")
-        )
-        for name, (start_s, ms, tokens) in results.items():
-            worst = shortfall(model, prompts[batch], tokens)
-            print(f"{batch:>5} {name:<24} {start_s:>8.1f} {ms:>10.3f} {best / ms:>12.2f} {worst:>10.3f}")
+    machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU cores"
+    print(f"{options.model} on {machine}, which copies {bandwidth / 1e9:.0f} GB/s")
+    print(*(f"{name}: {note}" for name, note, _ in results if note), sep="\n")
+    print(f"{'':<36} first s  ms a step   tokens/s  x best peer  prompt ms  decode of bandwidth")
+    for work in options.work:
+        rows, (prompts, counts) = {name: own[work] for name, _, own in results if work in own}, requests_of(work)
+        best_s = min((row[1] for name, row in rows.items() if name.startswith("transformers")), default=float("nan"))
+        for name, (first_s, seconds, prompt_s, finished) in rows.items():
+            line = f"{work:<13} {name:<22} {first_s:>7.1f} {seconds / max(counts) * 1e3:>10.3f}"
+            line += f" {sum(counts) / seconds:>10.0f} {best_s / seconds:>12.2f}"
+            if prompt_s:
+                share = decode_bytes(options.model, prompts, counts) / (seconds - prompt_s) / bandwidth
+                line += f" {prompt_s * 1e3:>10.1f} {share:>20.0%}"
+            print(line if finished else f"{line}  (not finished, so slower than this)")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def whole_blocks(stand_ins):
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
 def test_llama_blocks_are_fused_whole(fuse, model_type):
     blocks = dict.fromkeys(["layers.0", "layers.1"], "RotaryBlock")
-    assert fuse(tiny(model_type)) == {**blocks, "norm": "Norm", "rotary_emb": "RotaryTable"}
+    assert fuse(tiny(model_type)) == {**blocks, "embed_tokens": "partial", "norm": "Norm", "rotary_emb": "RotaryTable"}
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_look_alikes_keep_their_own_attention(fuse, model_type, changes, blocks)
 
 
 def test_an_activation_without_a_kernel_is_left_alone(fuse):
-    assert set(fuse(tiny("llama", hidden_act="gelu")).values()) == {"Norm", "RotaryTable"}
+    assert set(fuse(tiny("llama", hidden_act="gelu")).values()) == {"partial", "Norm", "RotaryTable"}
 
 
 def test_a_hook_inside_a_block_is_not_fused_away(fuse):

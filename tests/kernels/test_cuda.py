@@ -169,13 +169,13 @@ def test_pages_beyond_two_billion_elements(new):
     ],
     ids=["decode", "prefill"],
 )
-def test_a_replay_follows_metadata_written_just_before_the_kernel(steps):
+def test_a_replay_follows_new_metadata_and_heads_written_just_before_the_kernel(steps):
     live, staged = (attention_args(torch.bfloat16, steps[0], 16, 8, 128, 128) for _ in range(2))
     tensors = [i for i, a in enumerate(live) if torch.is_tensor(a)]
 
     def step():
-        # Arithmetic, because a plain copy is no kernel and would not overlap. The metadata goes last.
-        for i in sorted(tensors, key=lambda i: not live[i].is_floating_point()):
+        # Arithmetic, because a plain copy is no kernel and would not overlap. The heads go last.
+        for i in sorted(tensors, reverse=True):
             torch.mul(staged[i], 1, out=live[i])
         return cuda.attention(*live)
 

@@ -156,11 +156,24 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def borrow(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, without owning it: the allocator may hand it to someone else."""
-    storage = tensor.untyped_storage()
-    loan = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
-    return tensor.new_empty(0).set_(loan, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+dict_version = torch._C._dynamo.guards.dict_version
+"""A number that changes whenever the dictionary does."""
+
+
+def same_layouts(tensors: list[torch.Tensor]) -> Callable[[], bool]:
+    """A quick test that each still has its type, device, shape and strides. It may say no for other reasons too."""
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return functools.partial(guards.check, *tensors)
+
+
+def borrow(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """The same memory, without owning it: the allocator may hand it to someone else.
+
+    With a `device`, it is pinned memory as that device's kernels see it.
+    """
+    storage, device = tensor.untyped_storage(), device or tensor.device
+    loan = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
+    return tensor.new_empty(0, device=device).set_(loan, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
 
 
 def launcher(graph: torch.cuda.CUDAGraph) -> Callable[[], None]:

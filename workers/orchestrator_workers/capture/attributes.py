@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import gc
 import sys
 import types
 from collections import deque
@@ -15,6 +14,8 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 from torch import Tensor, nn
+
+from .. import compat
 
 _PLAIN = {bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, types.NoneType}
 _UNSET: Any = object()
@@ -73,6 +74,7 @@ class Attributes:
         self._live = [tensor for _, tensor, _ in self._tensors]
         self._original = [original for _, _, original in self._tensors]
         self._addresses = list(map(Tensor.data_ptr, self._live))
+        self._same_layouts = compat.same_layouts(self._live)
         self._classes = list(map(type, self.modules.values()))
         self._contents = _Contents([entry[1] for entry in (*self._dicts, *self._collections)], self._of_modules)
 
@@ -164,7 +166,9 @@ class Attributes:
             pairs = zip(self.modules.items(), self._classes, strict=True)
             found += [_Place(name, name).at("__class__").change() for (name, m), kind in pairs if type(m) is not kind]
         addresses = list(map(Tensor.data_ptr, self._live))
-        if addresses != self._addresses or not all(map(Tensor.is_set_to, self._live, self._original)):
+        if addresses != self._addresses or not (
+            self._same_layouts() or all(map(Tensor.is_set_to, self._live, self._original))
+        ):
             for (place, tensor, original), now, then in zip(self._tensors, addresses, self._addresses, strict=True):
                 found += [place.change(tensor)] if now != then or not tensor.is_set_to(original) else []
         return found
@@ -200,25 +204,32 @@ class _Contents:
 
     def __init__(self, containers: Sequence[Any], of_modules: set[int]) -> None:
         self._empty = [container for container in containers if not container]
-        self._listed: list[Any] = []
+        self._versioned: list[Any] = []
         self._iterated: list[Any] = []
         for container in filter(None, containers):
-            items = container.values() if isinstance(container, dict) else container
-            # The collector lists a container's items much faster than iterating does, but it does not promise to.
-            if id(container) in of_modules and set(map(id, items)) <= set(map(id, gc.get_referents(container))):
-                self._listed.append(container)
+            # Python can store an ordinary object's attribute without a new version. A module's goes the long way.
+            if id(container) in of_modules and type(container) is dict:
+                self._versioned.append(container)
             else:
-                self._iterated += [items, (_UNSET,), container if items is not container else ()]
-        self._items = self._items_now()
-        self._identities = _identities(self._items)
-
-    def _items_now(self) -> tuple[Any, ...]:
-        items = gc.get_referents(*self._listed)
-        items.extend(chain.from_iterable(self._iterated))
-        return tuple(items)
+                self._iterated.append(container)
+        self._versions = list(map(compat.dict_version, self._versioned))
+        self._parts = [_parts_of(self._versioned), _parts_of(self._iterated)]
+        self._items = [tuple(chain.from_iterable(parts)) for parts in self._parts]
+        self._identities = list(map(_identities, self._items))
 
     def are_the_same(self) -> bool:
-        return not any(self._empty) and _identities(self._items_now()) == self._identities
+        versions = list(map(compat.dict_version, self._versioned))
+        if versions != self._versions and self._holds(0):  # Something was changed and put back.
+            self._versions = versions
+        return versions == self._versions and not any(self._empty) and self._holds(1)
+
+    def _holds(self, kind: int) -> bool:
+        return _identities(tuple(chain.from_iterable(self._parts[kind]))) == self._identities[kind]
+
+
+def _parts_of(containers: Sequence[Any]) -> list[Any]:
+    """Live views of all that these hold, with a mark between one container and the next."""
+    return [part for one in containers for part in (one, one.values() if isinstance(one, dict) else (), (_UNSET,))]
 
 
 def _identities(items: tuple[Any, ...]) -> bytes:

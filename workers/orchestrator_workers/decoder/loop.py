@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import compat
 from ..capture.engine import Engine
 from ..capture.serving import replay_or_run
 from ..protocol import wire
@@ -33,6 +34,7 @@ class _Slot:
             for shape, layout in program.layouts.items()
         }
         self.drawn = torch.empty(len(program.latest), dtype=torch.int64, pin_memory=pinned)
+        self.drawn_on_device = compat.borrow(self.drawn, program.device) if pinned else self.drawn
         self.done = torch.cuda.Event() if pinned else None
 
 
@@ -98,7 +100,9 @@ class DecodeLoop:
         program.real_size = batch.tokens
         logits, miss = replay_or_run(self._engine, self._key, shape, [inputs])
         self._steps[shape, miss is None] += 1
-        slot.drawn.copy_(program.latest, non_blocking=True)
+        torch.mul(
+            program.latest, 1, out=slot.drawn_on_device
+        )  # A kernel: a copy would first hand over to the DMA engine.
         if slot.done:
             slot.done.record()
         wanted = {chunk.row for chunk in batch.chunks if chunk.sequence.prompt.logits}

@@ -4,6 +4,7 @@ import functools
 import inspect
 import random
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -55,7 +56,10 @@ class DecoderProgram(Program):
         self.caches: list[Tensor] | None = None
         self._layers: list[Attending] = []
         self.split(spec.split_at, spec.compile)
-        self._discover(fusion)
+        with ThreadPoolExecutor(1) as meanwhile:
+            if device.type == "cuda":
+                meanwhile.submit(ops.gpu_builder().get_ready)
+            self._discover(fusion)
         self.pages = self._count_pages()
         self.cache_tokens = self.pages * PAGE
         self.caches = [
@@ -64,6 +68,8 @@ class DecoderProgram(Program):
         ]
         self.scratch = [self.page_table, self.latest, *self.caches]
         self.optimisations += [fusion.applied] if fusion else []
+        if device.type == "cuda" and group.least(group.place.threads) > 1:
+            self._build_kernels()
 
     def scheduler(self) -> Scheduler:
         return Scheduler(self.spec.max_batch, self.spec.max_prefill_tokens, self.pages, PAGE)
@@ -94,6 +100,14 @@ class DecoderProgram(Program):
         window = None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
         if window and window < self.spec.context and not any(how.window for how in self._layers):
             raise unsupported(f"a sliding window that its masks ignore. It can run with context={window}")
+
+    def _build_kernels(self) -> None:
+        """Compile them side by side. If the first bucket lacks none, the cache is taken to be warm."""
+        with ops.gpu_builder().only_building(self._group.place.threads) as missing, planned(self, Plan("full", True)):
+            for shape in self.buckets:
+                self._group.attempt(functools.partial(self.run, shape, self.example(shape)))
+                if self._group.everyone(not missing):
+                    break
 
     def _count_pages(self) -> int:
         page_bytes = sum(2 * how.kv_heads * PAGE * how.width * how.dtype.itemsize for how in self._layers)

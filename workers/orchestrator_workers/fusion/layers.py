@@ -1,6 +1,6 @@
 """Fused stand-ins for a model's layers. Each can also spell its arithmetic out, to be compared with the original's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,21 +64,24 @@ class Projection:
         ys = [all_reduce(y) for y in ys] if self.reduced else ys
         return ys if residual is None else [residual + ys[0]]
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> list[Tensor]:
-        if residual is not None:
-            counts_here = not self.reduced or group().rank.tp_rank == 0
-            residual = residual.reshape(-1, residual.shape[-1]).contiguous() if counts_here else None
+    def __call__(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
+        """For contiguous rows. The parts' results lie side by side."""
+        if self.reduced and group().rank.tp_rank:
+            residual = None
         norm, eps = (self.norm.weight, self.norm.eps) if self.norm else (None, 0.0)
-        rows = x.reshape(-1, x.shape[-1]).contiguous()
         y = ops.linear(rows, self.weight, self.packed, self.bias, norm, eps, self.gate, residual)
-        y = (all_reduce(y) if self.reduced else y).view(*x.shape[:-1], -1)
-        return [y] if self.gate or len(self.parts) == 1 else list(y.split([len(p.weight) for p in self.parts], -1))
+        return all_reduce(y) if self.reduced else y
 
     def alone(self, input: Tensor) -> Tensor:
         """In place of one layer's `forward`. Whatever the kernel was not made for goes the usual way."""
         if input.dtype != self.weight.dtype or not input.numel() or torch.is_autocast_enabled(input.device.type):
             return F.linear(input, self.weight, self.bias)
-        return self(input)[0]
+        return _by_rows(self, input)
+
+
+def _by_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    *rest, width = x.shape
+    return function(x.reshape(-1, width).contiguous()).view(*rest, -1)
 
 
 def _merged(parameters: list[Any]) -> Any:
@@ -90,10 +93,6 @@ def _merged(parameters: list[Any]) -> Any:
     return merged
 
 
-def _project(projection: Projection, spelled: bool, x: Tensor, residual: Tensor | None = None) -> list[Tensor]:
-    return (projection.spelled if spelled else projection)(x, residual)
-
-
 @dataclass
 class GatedFeedForward:
     up: Projection
@@ -103,8 +102,11 @@ class GatedFeedForward:
     def projections(self) -> list[Projection]:
         return [self.up, self.down]
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, spelled: bool = False) -> Tensor:
-        return _project(self.down, spelled, _project(self.up, spelled, x)[0], residual)[0]
+    def spelled(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.down.spelled(self.up.spelled(x)[0], residual)[0]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _by_rows(lambda rows: self.down(self.up(rows)), x)
 
 
 @dataclass
@@ -122,20 +124,28 @@ class RotaryBlock:
     def projections(self) -> list[Projection]:
         return [self.qkv, self.out, *self.feed_forward.projections]
 
-    def __call__(self, hidden_states: Tensor, *_: Any, spelled: bool = False, **options: Any) -> Tensor:
-        cos, sin = (table[0] for table in options["position_embeddings"])
-        heads = (x[0].unflatten(-1, (-1, self.attending.width)) for x in _project(self.qkv, spelled, hidden_states))
-        q, k, v = heads
-        if spelled:
-            if self.q_norm and self.k_norm:
-                q, k = self.q_norm.spelled(q), self.k_norm.spelled(k)
-            q, k = (reference.rotate(x, cos[:, None], sin[:, None]) for x in (q, k))
-            mixed = current_step().attend(self.attending, q, k, v)
-        else:
-            norms = (self.q_norm.weight, self.k_norm.weight, self.q_norm.eps) if self.q_norm and self.k_norm else ()
-            mixed = current_step().attend(self.attending, q, k, v, cos.contiguous(), sin.contiguous(), *norms)
-        (x,) = _project(self.out, spelled, mixed.flatten(1)[None], hidden_states)
-        return self.feed_forward(x, x, spelled)
+    def spelled(self, hidden_states: Tensor, *_: Any, position_embeddings: Sequence[Tensor], **__: Any) -> Tensor:
+        cos, sin = (table[0, :, None] for table in position_embeddings)
+        q, k, v = (x[0].unflatten(-1, (-1, self.attending.width)) for x in self.qkv.spelled(hidden_states))
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm.spelled(q), self.k_norm.spelled(k)
+        mixed = current_step().attend(self.attending, reference.rotate(q, cos, sin), reference.rotate(k, cos, sin), v)
+        (x,) = self.out.spelled(mixed.flatten(1)[None], hidden_states)
+        return self.feed_forward.spelled(x, x)
+
+    def __call__(self, hidden_states: Tensor, *_: Any, position_embeddings: Sequence[Tensor], **__: Any) -> Tensor:
+        how, x = self.attending, hidden_states[0].contiguous()
+        counts = [how.heads, how.kv_heads, how.kv_heads]
+        q, k, v = self.qkv(x).view(-1, sum(counts), how.width).split_with_sizes(counts, 1)
+        cos, sin = (table[0].contiguous() for table in position_embeddings)
+        norms = (self.q_norm.weight, self.k_norm.weight, self.q_norm.eps) if self.q_norm and self.k_norm else ()
+        x = self.out(current_step().attend(how, q, k, v, cos, sin, *norms).view(-1, how.heads * how.width), x)
+        return self.feed_forward.down(self.feed_forward.up(x), x)[None]
+
+
+def look_up(table: nn.Embedding, input: Tensor) -> Tensor:
+    """For ids that are known to be in range. On a GPU, `embedding` fetches a few rows one after another."""
+    return table.weight[input] if input.numel() > 1 else F.embedding(input, table.weight)
 
 
 class RotaryTable:
@@ -153,4 +163,4 @@ class RotaryTable:
         return position_ids.ndim == 2
 
     def __call__(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        return self._tables[args, *kwargs.items()].index_select(2, position_ids[0]).unbind()
+        return self._tables[args, *kwargs.items()][:, :, position_ids[0]].unbind()

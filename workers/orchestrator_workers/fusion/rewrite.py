@@ -12,7 +12,7 @@ from ..kernels.reference import GATES
 from ..parallel.collectives import group
 from ..patching import override
 from .attention import current_step
-from .layers import GatedFeedForward, Norm, Projection, RotaryBlock, RotaryTable, is_linear
+from .layers import GatedFeedForward, Norm, Projection, RotaryBlock, RotaryTable, is_linear, look_up
 from .lineage import Lineage
 
 _WORTH_PACKING = 1 << 16
@@ -80,7 +80,7 @@ class Fusion:
             guesses = _stand_ins(module, reduced, current_step().seen[first_layer:next_layer], args, kwargs)
             for stand_in in guesses if escapes == lineage.escapes else ():
                 current_step().layer = first_layer
-                own = stand_in.spelled(*args) if isinstance(stand_in, Norm) else stand_in(*args, spelled=True, **kwargs)
+                own = stand_in.spelled(*args, **kwargs)
                 same = (
                     isinstance(result, Tensor) and own.dtype == result.dtype and lineage.of(own) == lineage.of(result)
                 )
@@ -104,6 +104,9 @@ class Fusion:
             run()
 
         self._forwards |= {module: table for module, table in tables.items() if table}
+        for module in model.modules():
+            if type(module) is nn.Embedding and "forward" not in vars(module) and module.max_norm is None:
+                self._forwards[module] = partial(look_up, module)
         if not layers:
             return
         covered: set[nn.Module] = set()

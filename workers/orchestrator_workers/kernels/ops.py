@@ -53,6 +53,10 @@ def pack(weight: Tensor, gated: bool) -> Tensor | None:
     return _kernels(weight.device.type).pack(weight, gated)
 
 
+def gpu_builder() -> Any:
+    return _kernels("cuda.building")
+
+
 def cpu_binder(op: Any) -> Callable[..., Callable[[], Any]] | None:
     """A way past the dispatcher for a replay: `binder(out, *args)` is the call that computes `op` into `out`."""
     return _kernels("cpu").BINDERS[_NAMES[op]] if op in _NAMES else None

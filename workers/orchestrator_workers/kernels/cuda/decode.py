@@ -1,14 +1,28 @@
 """Attention for one token a sequence, in one kernel.
 
 A long context is split between programs, and the last of them to finish merges their results. The grid has room for the
-longest context, and each program works out on the device whether it has a share.
+longest context, and each program works out on the device whether it has a share. All that does not depend on the new
+token is done while the kernel that computes it still runs.
 """
 
 import triton
 import triton.language as tl
 
 from .device import pin, prefetch, prefetch_vector, release, threads, wait
-from .heads import LOWEST, PAGE, attend, exponents, fold, load_heads, normalised, oldest, slot
+from .heads import (
+    LOWEST,
+    PAGE,
+    absorb,
+    attend,
+    exponents,
+    fold,
+    load_block,
+    load_heads,
+    normalised,
+    nothing_seen,
+    oldest,
+    slot,
+)
 
 
 @triton.jit
@@ -44,7 +58,7 @@ def _merge(
     return mixed / total[:, None]
 
 
-@triton.jit(do_not_specialize=["table_stride", "table_rows", "table_width", "pages", "shortest", "ahead"])
+@triton.jit(do_not_specialize=["table_stride", "shortest", "ahead"])
 def decode(
     q: tl.tensor,
     k: tl.tensor,
@@ -66,9 +80,6 @@ def decode(
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     table_stride: tl.tensor,
-    table_rows: tl.tensor,
-    table_width: tl.tensor,
-    pages: tl.tensor,
     shortest: tl.tensor,
     ahead: tl.tensor,
     scale: tl.tensor,
@@ -82,6 +93,7 @@ def decode(
     PADDED: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
+    HELD: tl.constexpr,
     EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -92,44 +104,44 @@ def decode(
     member = team * HEADS + tl.arange(0, HEADS)[:, None]
     head, d = kv_head * GROUP + member, tl.arange(0, PADDED)[None, :]
 
-    if OVERLAP:
-        # The metadata may not be written yet. A wrong guess costs only time, provided that it stays in bounds.
-        guess = tl.load(sequences + token, volatile=True)
-        reach = tl.minimum(tl.maximum(tl.load(positions + token, volatile=True), 0), table_width * PAGE).to(tl.int32)
-        low, high, splits = _share(reach, shortest, WINDOW, BLOCK)
-        column = low // PAGE + threads()
-        wanted = (
-            (guess >= 0) & (guess < table_rows) & (column * PAGE < high) & (threads() * splits < ahead) & (team == 0)
-        )
-        likely = tl.load(page_table + guess * table_stride + column, wanted, -1, volatile=True)
-        starts = slot(likely, kv_head, 0, PAGE_STRIDE, WIDTH)
-        prefetch(keys + starts, (likely >= 0) & (likely < pages), PAGE * WIDTH)
-        prefetch(values + starts, (likely >= 0) & (likely < pages), PAGE * WIDTH)
-        prefetch_vector(q_norm, WIDTH)
-        prefetch_vector(k_norm, WIDTH)
-    wait(OVERLAP)
-    release(OVERLAP and not EARLY)
-
     sequence, at = tl.load(sequences + token), tl.load(positions + token).to(tl.int32)
-    own = tl.full([1, 1], 0, tl.int32) + kv_head
-    value = tl.load(v + token * v_strides[0] + own * v_strides[1] + d, d < WIDTH, 0.0)
-    new_key = load_heads(k + token * k_strides[0] + own * k_strides[1], True, token, cos, sin, k_norm, WIDTH, PADDED)
-    queries = q + token * q_strides[0] + head * q_strides[1]
-    new_query = load_heads(queries, member < GROUP, token, cos, sin, q_norm, WIDTH, PADDED)
     results, live = out + (token * KV_HEADS * GROUP + head) * WIDTH + d, (member < GROUP) & (d < WIDTH)
-    pin()
     begin, end, used = _share(at, shortest, WINDOW, BLOCK)
     if sequence < 0:
-        tl.store(results, tl.zeros([HEADS, PADDED], value.dtype), live)
+        wait(OVERLAP)
+        tl.store(results, tl.zeros([HEADS, PADDED], out.dtype.element_ty), live)
     elif split < used:
-        table = page_table + sequence * table_stride
-        own_page = tl.load(table + at // PAGE)
+        table, start = page_table + sequence * table_stride, begin // PAGE * PAGE
+        context, own_page = (keys, values, table, kv_head, begin, end), tl.load(table + at // PAGE)
+        if HELD:
+            held = load_block(context, start, WINDOW, PAGE_STRIDE, WIDTH, PADDED, BLOCK)
+            start += BLOCK
+        if OVERLAP:
+            column = start // PAGE + threads()
+            wanted = (column * PAGE < end) & (threads() * used < ahead) & (team == 0)
+            starts = slot(tl.load(table + column, wanted, 0), kv_head, 0, PAGE_STRIDE, WIDTH)
+            prefetch(keys + starts, wanted, PAGE * WIDTH)
+            prefetch(values + starts, wanted, PAGE * WIDTH)
+            prefetch_vector(q_norm, WIDTH)
+            prefetch_vector(k_norm, WIDTH)
+            pin()
+        wait(OVERLAP)
+        release(OVERLAP and not EARLY)
+
+        own = tl.full([1, 1], 0, tl.int32) + kv_head
+        value = tl.load(v + token * v_strides[0] + own * v_strides[1] + d, d < WIDTH, 0.0)
+        new_keys = k + token * k_strides[0] + own * k_strides[1]
+        queries = q + token * q_strides[0] + head * q_strides[1]
+        new_key = load_heads(new_keys, True, token, cos, sin, k_norm, WIDTH, PADDED)
+        new_query = load_heads(queries, member < GROUP, token, cos, sin, q_norm, WIDTH, PADDED)
+        pin()
         query = normalised(new_query, q_norm, eps, WIDTH, value.dtype)
         key = normalised(new_key, k_norm, eps, WIDTH, value.dtype)
         score = exponents(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1, keep_dims=True), scale, SOFTCAP)
-        top, total, mixed = attend(
-            query, at, keys, values, table, kv_head, begin, end, scale, WINDOW, SOFTCAP, PAGE_STRIDE, WIDTH, BLOCK
-        )
+        seen = nothing_seen(query)
+        if HELD:
+            seen = absorb(seen, held, query, at, end, scale, WINDOW, SOFTCAP)
+        top, total, mixed = attend(seen, context, start, query, at, scale, WINDOW, SOFTCAP, PAGE_STRIDE, WIDTH, BLOCK)
         # No program reads the new slot: the first split takes the token's own key and value from its registers.
         if split + team == 0:
             own_slot = slot(own_page, kv_head, at, PAGE_STRIDE, WIDTH) + d

@@ -1,9 +1,10 @@
 """What differs between GPUs, and between a GPU and Triton's interpreter.
 
-From Hopper on, a kernel starts while those before it still run, and any number of them may be unfinished. So every
-program calls `wait`, and before that it writes nothing and trusts nothing that it reads. The one exception is the
-weight matrix of `linear`, which must not be computed in the same step. Everything else is only prefetched into the L2
-cache, which later writes keep coherent.
+From Hopper on, a kernel starts while those before it still run, and any number of them may be unfinished. So a
+program with work to do calls `wait`, and before that it writes nothing and trusts nothing that it reads. It may
+prefetch into the L2 cache, which later writes keep coherent. There are two exceptions: the weight matrix of `linear`,
+and decode attention's cache, page table, positions and sequences. One of torch's own kernels, which never overlap, must
+come between the last write to those and their use. In a step, the look-up of the tokens does.
 """
 
 from functools import cache

@@ -77,15 +77,75 @@ def fold(top: tl.tensor, total: tl.tensor, scores: tl.tensor) -> tuple[tl.tensor
 
 
 @triton.jit
-def attend(
+def load_block(
+    context: tl.tuple,
+    start: tl.tensor,
+    WINDOW: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The positions from `start` on, with their keys and values.
+
+    A `context` is the keys, the values, a row of the page table, a KV head, and the range of positions that count.
+    """
+    keys, values, table, kv_head, begin, end = context
+    d = tl.arange(0, PADDED)[None, :]
+    position = tl.multiple_of(start, PAGE if BLOCK > PAGE else BLOCK) + tl.arange(0, BLOCK)
+    # A weight of zero would not hide the NaN of an unwritten slot, so those are never loaded.
+    written = position < end
+    if WINDOW:
+        written &= position >= begin
+    page = tl.load(table + position // PAGE, position // PAGE * PAGE < end, 0)
+    where = slot(page, kv_head, position, PAGE_STRIDE, WIDTH)[:, None] + d
+    live = written[:, None] & (d < WIDTH)
+    return position, tl.load(keys + where, live, 0.0), tl.load(values + where, live, 0.0)
+
+
+@triton.jit
+def nothing_seen(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each query's largest exponent, its sum of weights, and its weighted sum of values."""
+    return tl.full([q.shape[0]], LOWEST, tl.float32), tl.zeros([q.shape[0]], tl.float32), tl.zeros(q.shape, tl.float32)
+
+
+@triton.jit
+def absorb(
+    seen: tl.tuple,
+    block: tl.tuple,
     q: tl.tensor,
     at: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    table: tl.tensor,
-    kv_head: tl.tensor,
-    begin: tl.tensor,
     end: tl.tensor,
+    scale: tl.tensor,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add a block to what queries at the positions `at` have seen."""
+    top, total, mixed = seen
+    position, k, v = block
+    if q.shape[0] == 1:
+        products = tl.sum(k.to(tl.float32) * q.to(tl.float32), 1)[None, :]
+    else:
+        products = tl.dot(q, tl.trans(k), input_precision="ieee")
+    visible = position[None, :] <= tl.minimum(at, end - 1)
+    if WINDOW:
+        visible &= position[None, :] > at - WINDOW
+    scores = tl.where(visible, exponents(products, scale, SOFTCAP), -float("inf"))
+    top, total, fade, weights = fold(top, total, scores)
+    if q.shape[0] == 1:
+        mixed = mixed * fade + tl.sum(tl.trans(weights) * v.to(tl.float32), 0)[None, :]
+    else:
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade, input_precision="ieee")
+    return top, total, mixed
+
+
+@triton.jit
+def attend(
+    seen: tl.tuple,
+    context: tl.tuple,
+    first: tl.tensor,
+    q: tl.tensor,
+    at: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -93,36 +153,11 @@ def attend(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Attend from queries at positions `at` over the cached positions from `begin` up to `end`.
-
-    Gives each query's largest exponent, its sum of weights, and its weighted sum of values.
-    """
-    d = tl.arange(0, q.shape[1])[None, :]
-    top = tl.full([q.shape[0]], LOWEST, tl.float32)
-    total, mixed = tl.zeros([q.shape[0]], tl.float32), tl.zeros(q.shape, tl.float32)
-    for start in range(begin // PAGE * PAGE, end, BLOCK):
-        position = tl.multiple_of(start, PAGE if BLOCK > PAGE else BLOCK) + tl.arange(0, BLOCK)
-        # A weight of zero would not hide the NaN of an unwritten slot, so those are never loaded.
-        written = position < end
-        if WINDOW:
-            written &= position >= begin
-        page = tl.load(table + position // PAGE, position // PAGE * PAGE < end, 0)
-        where = slot(page, kv_head, position, PAGE_STRIDE, WIDTH)[:, None] + d
-        k = tl.load(keys + where, written[:, None] & (d < WIDTH), 0.0)
-        v = tl.load(values + where, written[:, None] & (d < WIDTH), 0.0)
-        if q.shape[0] == 1:
-            products = tl.sum(k.to(tl.float32) * q.to(tl.float32), 1)[None, :]
-        else:
-            products = tl.dot(q, tl.trans(k), input_precision="ieee")
-        visible = position[None, :] <= tl.minimum(at, end - 1)
-        if WINDOW:
-            visible &= position[None, :] > at - WINDOW
-        scores = tl.where(visible, exponents(products, scale, SOFTCAP), -float("inf"))
-        top, total, fade, weights = fold(top, total, scores)
-        if q.shape[0] == 1:
-            mixed = mixed * fade + tl.sum(tl.trans(weights) * v.to(tl.float32), 0)[None, :]
-        else:
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * fade, input_precision="ieee")
+    """`absorb` the context's blocks from the position `first` on."""
+    top, total, mixed = seen
+    for start in range(first, context[5], BLOCK):
+        block = load_block(context, start, WINDOW, PAGE_STRIDE, WIDTH, q.shape[1], BLOCK)
+        top, total, mixed = absorb((top, total, mixed), block, q, at, context[5], scale, WINDOW, SOFTCAP)
     return top, total, mixed
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .. import reference
 from .device import release, wait
-from .heads import PAGE, attend, load_heads, normalised, oldest, slot
+from .heads import PAGE, attend, load_heads, normalised, nothing_seen, oldest, slot
 
 TILE = tl.constexpr(reference.TILE)
 
@@ -100,8 +100,9 @@ def prefill(
         new_query = load_heads(starts, True, token, cos, sin, q_norm, WIDTH, PADDED)
         query = normalised(new_query, q_norm, eps, WIDTH, q.dtype.element_ty)
         begin, end = oldest(tl.min(at), WINDOW), tl.max(at) + 1
+        context, start = (keys, values, table, kv_head, begin, end), begin // PAGE * PAGE
         _, total, mixed = attend(
-            query, at, keys, values, table, kv_head, begin, end, scale, WINDOW, SOFTCAP, PAGE_STRIDE, WIDTH, BLOCK
+            nothing_seen(query), context, start, query, at, scale, WINDOW, SOFTCAP, PAGE_STRIDE, WIDTH, BLOCK
         )
         d = tl.arange(0, PADDED)[None, :]
         results = out + (token * KV_HEADS * GROUP + head) * WIDTH + d

@@ -71,8 +71,10 @@ def _accumulate(
     else:
         if norm is not None:
             squares = tl.dot(x, tl.trans(x), squares)
-            # The gain goes on the weight because `x` is not normalised yet, and could overflow float16.
-            w *= gain
+            if x.dtype == tl.float16:  # It is not normalised yet, so with the gain it could overflow.
+                w *= gain
+            else:
+                x *= gain
         sums = tl.dot(w, tl.trans(x), sums)
     return sums, squares
 
@@ -242,6 +244,8 @@ def _tiling(rows: int, weight: Tensor, chip: Chip) -> Tiling | None:
     else:
         columns, stages = power_of_two(share, 16, 32), 5
         depth = power_of_two(inputs // 4, 64, 512)
+        if rows <= FUSED_NORM_ROWS and inputs <= min(1024, outputs // 2):  # One step, loaded before the wait.
+            return Tiling(together, columns, power_of_two(inputs, 64), 4, 4, 1, early=rows <= 8)
         if together > 16 and 2 * outputs <= columns * chip.processors:
             together //= 2
         slices = 1 if together * columns >= 1024 and depth < 512 else 4
