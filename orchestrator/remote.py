@@ -1,6 +1,7 @@
 """Runs a fleet on a thread of its own, and is the way to it from the user's threads."""
 
 import asyncio
+import itertools
 import os
 import threading
 from collections import Counter
@@ -9,7 +10,9 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
 
 from orchestrator_workers.protocol import messages as m
 from orchestrator_workers.protocol import tree, wire
@@ -21,6 +24,7 @@ from .captured import Captured
 from .fleet import Fleet
 from .futures import reject, settle, started
 from .ladder import Policy
+from .mailbox import Mailbox
 from .router import CLOSED, CallJob, Job
 
 T = TypeVar("T")
@@ -33,6 +37,7 @@ class FleetThread:
         self.fleet, self._loop, self._pid = fleet, asyncio.new_event_loop(), os.getpid()
         self._thread = threading.Thread(target=self._loop.run_forever, name="orchestrator", daemon=True)
         self._closing, self._closed = threading.RLock(), False
+        self._calls: set[Future[Any]] = set()
         self._thread.start()
 
     def post(self, work: Callable[..., Any], *arguments: Any) -> None:
@@ -79,6 +84,15 @@ class FleetThread:
     def submit(self, *jobs: Job) -> None:
         self.post(self.fleet.router.submit, jobs)
 
+    def track(self, future: Future[Any], work: Callable[..., Any], *arguments: Any) -> None:
+        """Post the work that settles a call's future. Until then, no later call may overtake it."""
+        self._calls.add(future)
+        future.add_done_callback(self._calls.discard)
+        self.post(work, *arguments)
+
+    def may_be_bypassed(self) -> bool:
+        return not self._calls and os.getpid() == self._pid and threading.get_ident() != self._thread.ident
+
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
@@ -102,6 +116,7 @@ class RemoteHost:
     def __init__(self, thread: FleetThread, owner: object) -> None:
         """It keeps its `owner` alive, since the ranks end with that."""
         self._thread, self._fleet, self._owner = thread, thread.fleet, owner
+        self._turns = itertools.count()
         self.programs: list[Captured] = []
         self._epochs = Counter({i: len(lane.state_losses) for i, lane in enumerate(self._fleet.router.lanes)})
 
@@ -120,31 +135,92 @@ class RemoteHost:
         return self.programs[-1]
 
     def call(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Outcome:
+        replica, epoch = self._home(program, replica)
+        if bucket is not None and program.held and self._thread.may_be_bypassed():
+            lanes = self._fleet.router.lanes
+            index = next(self._turns) % len(lanes) if replica is None else replica
+            mailbox = lanes[index].replica.mailbox
+            if mailbox and mailbox.in_use.acquire(blocking=False):
+                outcome = self._mail(mailbox, index, _Call(program, bucket, given, replica, epoch))
+                if outcome is not None:
+                    return outcome
         return self.wait(self.submit(program, bucket, given, replica))
 
     def submit(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Future[Outcome]:
-        future, fleet = started(), self._fleet
-        tensors = tree.flatten(given)[1] if bucket is None else given
-        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
-        stateful = program.depends_on_state(list(fleet.programs.values()))
-        replica = (replica or 0) if stateful else replica
+        call = _Call(program, bucket, given, *self._home(program, replica))
+        packed = call.packed()
+        job, future = call.job(lambda: packed, None)
+        self._thread.track(future, self._fleet.router.submit, [job])
+        return future
+
+    def _home(self, program: Captured, replica: int | None) -> tuple[int | None, int | None]:
+        """The replica that a call must go to, and for a call with state, the state's epoch."""
+        if program.depends_on_state(list(self._fleet.programs.values())):
+            return replica or 0, self._epochs[replica or 0]
+        return replica, None
+
+    def _mail(self, mailbox: Mailbox, index: int, call: "_Call") -> Outcome | None:
+        """None if the call has not been made. Whoever reads the reply releases the mailbox."""
+        router, replica, rung = self._fleet.router, self._fleet.replicas[index], False
+        assert call.bucket is not None
+        try:
+            # Ranks that are idle are done with the last letter, even if its caller has left with an error.
+            if replica.idle and mailbox.write(call.program.key, call.bucket, call.given):
+                with replica.sending:
+                    if router.is_free(index, call.epoch) and call.program.held and replica.mailbox is mailbox:
+                        rung = True
+                        mailbox.ring()
+            if not rung:
+                return None
+            if mailbox.wait():
+                rung = False
+                return call.on_its_device(Outcome(mailbox.result()))
+        finally:
+            if rung:
+                job, future = call.job(call.packed, mailbox)
+                future.add_done_callback(lambda _: mailbox.in_use.release())
+                self._thread.track(future, router.adopt, job, index, mailbox)
+            else:
+                mailbox.in_use.release()
+        return self.wait(future)
+
+
+class _Call(NamedTuple):
+    program: Captured
+    bucket: Shape | None
+    given: Any
+    replica: int | None
+    epoch: int | None
+
+    def packed(self) -> m.Call:
+        return m.Call(self.program.key, self.bucket, pack(self.given, "An argument"))
+
+    def on_its_device(self, outcome: Outcome) -> Outcome:
+        for tensor in tree.flatten(self.given)[1] if self.bucket is None else self.given:
+            if not tensor.is_cpu:
+                return outcome._replace(
+                    result=tree.map_tensors(partial(Tensor.to, device=tensor.device), outcome.result)
+                )
+        return outcome
+
+    def job(self, command: Callable[[], m.Call], mailbox: Mailbox | None) -> tuple[CallJob, Future[Outcome]]:
+        future = started()
 
         def unpack(called: m.Called) -> Outcome:
-            outcome: Outcome = wire.loads(called.result or b"")
-            return (
-                outcome._replace(result=tree.map_tensors(lambda t: t.to(device), outcome.result)) if device else outcome
-            )
+            if mailbox and not called.result:
+                return self.on_its_device(Outcome(mailbox.result()))
+            if mailbox:
+                mailbox.refuse_the_like()
+            return self.on_its_device(wire.loads(called.result or b""))
 
-        job = CallJob(
-            program=program,
-            call=m.Call(program.key, bucket, pack(given, "An argument")),
-            replica=replica,
-            state_epoch=self._epochs[replica or 0] if stateful else None,
+        return CallJob(
+            program=self.program,
+            call=command,
+            replica=self.replica,
+            state_epoch=self.epoch,
             succeed=lambda called: settle(future, partial(unpack, called)),
             fail=partial(reject, future),
-        )
-        self._thread.submit(job)
-        return future
+        ), future
 
 
 def pack(value: Any, what: str) -> bytes:

@@ -1,6 +1,7 @@
 """The ranks that share one copy of the model. They get the same commands in the same order, and fail as one."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from .connection import Connection
 from .dumps.writer import Dump
 from .executors.base import Executor
 from .guard import Guard
+from .mailbox import Mailbox
 
 
 def first_fault(answers: Iterable[m.Answer]) -> Fault | None:
@@ -44,7 +46,11 @@ class Replica:
         self.on_break: Callable[[Replica, Fault], None] = lambda replica, fault: None
         self.on_tokens: Callable[[Replica, m.Tokens], None] = lambda replica, tokens: None
         self.on_bucket: Callable[[], None] = lambda: None
-        self._number = 0
+        self.mailbox: Mailbox | None = None
+        """For a group on this host."""
+        self.sending = threading.Lock()
+        """Another thread holds it to ring the mailbox of an idle replica, so that no command gets in between."""
+        self._number, self._answers_last = 0, True
         self._bystanders: set[str] = set()
 
     def send(
@@ -56,6 +62,8 @@ class Replica:
     ) -> None:
         self._number += 1
         frame = encode((self._number, command))
+        with self.sending:
+            self._answers_last = False  # From here until the ranks owe the answer, the replica does not look idle.
         for connection in self.connections if to is None else to:
             if not connection.owes_an_answer and not self.generating:
                 connection.moved_at = time.monotonic()
@@ -68,6 +76,14 @@ class Replica:
 
             own = encode((self._number, variants[connection])) if variants else frame
             connection.send(self._number, own, answered if on_answer else None)
+        self._answers_last = on_answer is not None
+
+    @property
+    def idle(self) -> bool:
+        """Whether every rank is known to have taken every command, and is waiting for the next."""
+        if not self.serving or not self._answers_last or self.generating:
+            return False
+        return not any([connection.owes_an_answer for connection in self.connections])  # noqa: C419
 
     async def gather(self, command: Any, to: Sequence[Connection] | None = None, abort: bool = False) -> list[m.Answer]:
         """With `abort`, one rank's failure frees the others, for commands in which they could not learn of it."""
@@ -121,6 +137,7 @@ class Replica:
 
     async def form(self) -> frozenset[int]:
         """Replace the ranks that are gone and make a new group. Returns the programs that all ranks still hold."""
+        self.mailbox = None
         survivors = [connection for connection in self.connections if connection.alive]
         held = []
         for connection, answer in zip(survivors, await self.gather(m.Leave(), survivors), strict=True):
@@ -136,6 +153,10 @@ class Replica:
             one_host = len({connection.process.place.host for connection in self.connections}) == 1
             (meeting,) = await self.ask(m.Listen(one_host), self.connections[:1])
         await self.ask(m.Join(meeting, self._timeout_s), abort=True)
+        if all(connection.process.local for connection in self.connections):
+            mailbox = Mailbox(len(self.ranks))
+            await self.ask(mailbox.address)
+            self.mailbox = mailbox
         self.groups_formed += 1
         return frozenset() if fresh else frozenset.intersection(*held)
 
@@ -147,7 +168,7 @@ class Replica:
         return connection
 
     async def close(self, grace_s: float) -> None:
-        self.on_break = lambda replica, fault: None
+        self.on_break, self.mailbox = lambda replica, fault: None, None
         if self.generating or any(connection.owes_an_answer for connection in self.connections):
             self.fail(Fault(self.ranks[0].name, "the orchestrator was closed"))
         self.send(m.Shutdown())

@@ -32,7 +32,7 @@ class Job:
 
 @dataclass(eq=False, kw_only=True)
 class CallJob(Job):
-    call: m.Call
+    call: Callable[[], m.Call]
     succeed: Callable[[m.Called], None]
     state_epoch: int | None = None
     """For a call with state: how many times the replica had lost its state when the step was made."""
@@ -105,6 +105,29 @@ class Router:
             self._queue(job).append(job)
         self.dispatch()
 
+    def is_free(self, index: int, state_epoch: int | None) -> bool:
+        """Whether a call may go to this replica's mailbox now. Any thread may ask."""
+        lane = self.lanes[index]
+        if self.gate is not None or self.paused or self.refusal or lane.closed_at is not None or lane.running:
+            return False
+        if state_epoch is not None and not (lane.has_state and self._has_state_of(lane, state_epoch)):
+            return False
+        return lane.replica.idle
+
+    def adopt(self, job: CallJob, index: int, mailbox: object) -> None:
+        """Take over a call that is in a mailbox already. If that group has broken since, it is sent again."""
+        lane = self.lanes[index]
+        if lane.replica.mailbox is not mailbox or not lane.replica.serving or self.refusal:
+            self.submit([job])
+            return
+        ticket = next(self._tickets)
+        lane.running = {ticket: job, **lane.running}
+        self._call(lane, ticket, job, m.Collect())
+
+    @staticmethod
+    def _has_state_of(lane: _Lane, state_epoch: int) -> bool:
+        return max(state_epoch, lane.accepted_losses) >= len(lane.state_losses)
+
     def accept_losses(self) -> None:
         for lane in self.lanes:
             lane.accepted_losses = len(lane.state_losses)
@@ -160,7 +183,7 @@ class Router:
                 if isinstance(job, GenerationJob):
                     prompts.setdefault(lane.replica.index, []).append(replace(job.prompt, request=ticket))
                 elif isinstance(job, CallJob):
-                    self._call(lane, ticket, job)
+                    self._call(lane, ticket, job, job.call())
         for index, batch in prompts.items():
             self.lanes[index].replica.send(m.Generate(tuple(batch)))
         for lane in self.lanes:
@@ -182,7 +205,7 @@ class Router:
         if (
             isinstance(job, CallJob)
             and job.state_epoch is not None
-            and max(job.state_epoch, lanes[0].accepted_losses) < len(lanes[0].state_losses)
+            and not self._has_state_of(lanes[0], job.state_epoch)
         ):
             fault = lanes[0].state_losses[-1]
             advice = "Call step.restart() to go on from the model's initial state."
@@ -201,7 +224,7 @@ class Router:
         free = [lane for lane in lanes if lane.replica.serving and len(lane.running) < (1 if lane.alone else room)]
         return min(free, key=lambda lane: (len(lane.running), lane.last_ticket), default=None)
 
-    def _call(self, lane: _Lane, ticket: int, job: CallJob) -> None:
+    def _call(self, lane: _Lane, ticket: int, job: CallJob, command: m.Call | m.Collect) -> None:
         replica, answers = lane.replica, dict[int, m.Answer]()
         lane.calls += 1
         lane.has_state |= job.state_epoch is not None
@@ -232,7 +255,7 @@ class Router:
                     job.succeed(answers[0].value)
                 self.dispatch()
 
-        replica.send(job.call, answered)
+        replica.send(command, answered)
 
     def _module_changed(self, lane: _Lane, by: Captured) -> None:
         """An eager call changed attributes. They are state from now on, and no graph that baked them in is valid."""

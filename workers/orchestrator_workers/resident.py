@@ -17,6 +17,7 @@ from .capture.recorder import Recorder
 from .decoder.loop import DecodeLoop
 from .decoder.program import DecoderProgram
 from .fusion.rewrite import Fusion
+from .inbox import DELIVERED, Inbox
 from .models import loading
 from .parallel import collectives
 from .protocol import messages as m
@@ -41,8 +42,6 @@ class Resident:
 
     def carry_out(self, command: Any) -> Any:
         match command:
-            case m.Call():
-                return self._call(command)
             case m.Describe(method):
                 return positional_names(self.model, method)
             case m.Define(key, spec):
@@ -81,10 +80,14 @@ class Resident:
             return m.Defined(decoder.buckets, bool(decoder.optimisations), decoder.cache_tokens)
         return self._steps.define(key, spec, wire.loads(spec.example))
 
-    def _call(self, command: m.Call) -> m.Called:
-        outcome = self._steps.run(command.program, command.bucket, wire.loads(command.payload))
-        self._group.synchronize()
+    def call(self, command: m.Call, inbox: Inbox | None) -> m.Called:
         bucket = None if command.bucket is None else self._engine.buckets.get(command.program, {}).get(command.bucket)
+        if inbox and bucket and self._steps.only_replays(bucket) and inbox.replay(bucket):
+            self._group.synchronize()
+            return DELIVERED
+        given = [tensor.clone() for tensor in inbox.letter.inputs] if inbox else wire.loads(command.payload or b"")
+        outcome = self._steps.run(command.program, command.bucket, given)
+        self._group.synchronize()
         ran_python = bucket is None or bucket.plan.mode != "full" or outcome.miss is not None
         changed_module = ran_python and self._steps.drop_if_stale()
         return m.Called(wire.dumps(outcome, answer=True) if self._group.rank.tp_rank == 0 else None, changed_module)

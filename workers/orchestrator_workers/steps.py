@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .capture.attributes import Attributes
+from .capture.bucket import Bucket
 from .capture.engine import Engine
 from .capture.module import Example, ModuleProgram
 from .capture.serving import replay_or_run
@@ -65,6 +66,12 @@ class Steps:
         finally:
             if self.fusion.depends_on(program.written):
                 self.fusion.refresh()
+
+    def only_replays(self, bucket: Bucket) -> bool:
+        """Whether all that `run` would do with a call that fits is to replay it."""
+        program = bucket.program
+        plain = bucket.plan.mode == "full" and not bucket.written_inputs and not program.eager_segments
+        return plain and not self.fusion.depends_on(program.written)
 
     def _apart_from_state(self, result: Any) -> Any:
         """A result that is a view of the state would change under its owner."""

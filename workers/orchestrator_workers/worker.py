@@ -14,6 +14,7 @@ from .capture import cuda
 from .capture.engine import Engine
 from .dumping import about
 from .dumping.commands import CommandJournal
+from .inbox import Inbox
 from .main import Monitor
 from .models.loading import seed_everything
 from .parallel import collectives
@@ -31,6 +32,7 @@ class Worker:
         self._channel, self._monitor = channel, monitor
         self._group: Group | None = None
         self._resident: Any = None
+        self._inbox: Inbox | None = None
         self._journal: CommandJournal | None = None
         self._seed = self._number = self._joined_at = 0
         self._aborted_up_to = -1
@@ -43,17 +45,21 @@ class Worker:
             if self._generating() and not self._turn(self._peers_have_a_command):
                 self._turn(self._decode)
                 continue
-            self._channel.linger()
-            number, command = self._channel.receive()
+            mailed = self._channel.wait(self._inbox.bell if self._inbox else None) and self._inbox
+            number, command = (self._number, mailed.take()) if mailed else self._channel.receive()
             if not isinstance(command, (m.Generate, m.Measure)):
                 while self._generating():  # Nothing else may see, or change, a generation half done.
                     self._turn(self._decode)
             self._number = number
-            if isinstance(command, m.Shutdown):
+            if mailed:
+                mailed.finish(self._answer(command))
+            elif isinstance(command, m.Shutdown):
                 with suppress(Exception):
                     self._leave(release_everything=True)
                 return
-            if isinstance(command, m.Generate):
+            elif isinstance(command, m.Collect) and self._inbox:
+                self._channel.send(self._inbox.collect(number))
+            elif isinstance(command, m.Generate):
                 if not self._halted:
                     self._resident.loop.take(command)
             else:
@@ -132,6 +138,8 @@ class Worker:
         match command:
             case m.Call() if self._halted:
                 raise PeerFailed("the replica is being repaired")
+            case m.Call():
+                return self._resident.call(command, self._inbox if command.payload is None else None)
             case Order():
                 return self._vote(command)
             case StartDump():
@@ -148,6 +156,8 @@ class Worker:
                 return collectives.group().listen(one_host)
             case m.Join():
                 self._join(command)
+            case m.OpenMailbox():
+                self._inbox = Inbox(command, collectives.group().rank.tp_rank)
             case m.Leave():
                 return self._leave()
             case m.Seed(seed):
@@ -206,6 +216,9 @@ class Worker:
         """Graphs go before communicators: NCCL waits for every graph that holds one of its kernels."""
         group, engine = collectives.group(), self._engine
         group.abort()
+        inbox, self._inbox = self._inbox, None
+        if inbox:
+            inbox.close()
         if fault := engine.roll_back(check_health=False):
             raise RuntimeError(fault.text())
         if group.in_graphs or release_everything:

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from .. import compat
 from ..kernels import ops
+from ..parallel.collectives import IMPLEMENTATIONS
 from ..protocol.errors import OrchestratorError
 from .recorder import Recorder
 from .tape import Op, Tape, Window, convert, leaves
@@ -127,7 +128,7 @@ def _bind(op: Op, tensor: Callable[[Window], Tensor]) -> Callable[[], Any] | Non
         return partial(outs[0].copy_, args[0])  # type: ignore[union-attr]
     if op.pure and "empty" in function.__name__:
         return None
-    call = partial(getattr(function, "op", function), *args, **kwargs)
+    call = partial(IMPLEMENTATIONS.get(function) or getattr(function, "op", function), *args, **kwargs)
     if not any(op.results):
         return call
     variant = _out_variant(function) if all(op.results) and isinstance(function, compat.OpOverload) else None

@@ -53,7 +53,7 @@ class CommandJournal(Journal):
 
     def command_failed(self, command: Any, error: Exception, fault: Fault) -> None:
         if isinstance(command, m.Call):
-            self.failed(error, fault, serving=True, request=_opened(command.payload), program=command.program)
+            self.failed(error, fault, serving=True, request=_opened(command.payload or b""), program=command.program)
         else:
             self.failed(error, fault, name=_name(command))
 

@@ -1,5 +1,6 @@
 """Shows the process's `Group` to torch: as operators that a recording sees, and as the default process group."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -50,8 +51,13 @@ def install(own: Group) -> None:
 _library = torch.library.Library("orchestrator", "FRAGMENT")
 _library.define("all_reduce(Tensor(a!) x, str op) -> ()")
 _library.define("all_gather(Tensor x, str purpose) -> Tensor")
-_library.impl("all_reduce", lambda x, op: group().all_reduce(x, op), "CompositeExplicitAutograd")
-_library.impl("all_gather", lambda x, purpose: group().all_gather(x, purpose), "CompositeExplicitAutograd")
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
+    torch.ops.orchestrator.all_reduce.default: lambda x, op: group().all_reduce(x, op),
+    torch.ops.orchestrator.all_gather.default: lambda x, purpose: group().all_gather(x, purpose),
+}
+"""A CPU replay calls these directly: the dispatcher would cost more than a small collective does."""
+for _operator, _function in IMPLEMENTATIONS.items():
+    _library.impl(_operator, _function, "CompositeExplicitAutograd")
 torch.library.register_fake("orchestrator::all_reduce", lambda x, op: None, lib=_library)
 torch.library.register_fake(
     "orchestrator::all_gather", lambda x, purpose: x.new_empty(group().size, *x.shape), lib=_library

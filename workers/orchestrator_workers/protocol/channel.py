@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 HEADER = struct.Struct("<Q")
-_SPIN_S = 0.0005
+SPIN_S = 0.0005
 
 
 def encode(message: object) -> bytes:
@@ -32,11 +32,19 @@ class Channel:
     def ready(self) -> bool:
         return bool(self._poll.poll(0))
 
-    def linger(self) -> None:
-        """Stay awake a moment: calls come in runs, and waking a blocked process takes longer than a small call."""
-        deadline = time.perf_counter() + _SPIN_S
-        while not self.ready() and time.perf_counter() < deadline:
+    def wait(self, bell: int | None) -> bool:
+        """Until a command is there, or the `bell` pipe has been rung. Returns whether it has been, as that goes first.
+
+        It stays awake a moment: calls come in runs, and waking a blocked process takes longer than a small call.
+        """
+        either = select.poll()
+        for descriptor in (self._connection.fileno(), bell) if bell else (self._connection.fileno(),):
+            either.register(descriptor, select.POLLIN)
+        deadline = time.perf_counter() + SPIN_S
+        while not (ready := either.poll(0 if time.perf_counter() < deadline else None)):
             os.sched_yield()
+        # The bell may have been looked at just before it rang, and the socket just after the next command came.
+        return ready[-1][0] == bell or (bell, select.POLLIN) in either.poll(0)
 
     def receive(self) -> Any:
         (size,) = HEADER.unpack(self._read(HEADER.size))

@@ -192,13 +192,28 @@ class Call:
 
     program: int
     bucket: Shape | None
-    payload: bytes
+    payload: bytes | None
+    """None when the tensors are in the mailbox."""
+
+
+@dataclass(frozen=True)
+class OpenMailbox:
+    """Paths of the memory, of each rank's pipe, and of the pipe for all ranks' replies."""
+
+    memory: str
+    bells: tuple[str, ...]
+    replies: str
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Give the answer to the last call in the mailbox."""
 
 
 @dataclass(frozen=True)
 class Called:
     result: bytes | None
-    """From TP rank 0 alone."""
+    """From TP rank 0 alone, unless it is in the mailbox."""
     changed_module: bool = False
 
 
