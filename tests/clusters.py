@@ -66,6 +66,7 @@ class Cluster:
         own = {
             "HOME": str(self.folder),
             "HF_HUB_OFFLINE": "1",
+            "RES_OPTIONS": "attempts:0",  # torch's store would ask a name server what its peers are called.
             "PYTHONUNBUFFERED": "1",
             "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "workers"])),
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
