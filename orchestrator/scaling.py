@@ -60,7 +60,7 @@ class Scaler:
     async def _dismiss(self, replica: Replica) -> None:
         self._fleet.router.close_lane(replica)
         lane = self._fleet.router.lanes[replica.index]
-        while lane.running or lane.pinned:
+        while lane.running or lane.pinned or (replica.mailbox and replica.mailbox.in_use.locked()):
             await asyncio.sleep(0.005)
         async with self._fleet.lock:
             await self._retire(replica)
