@@ -27,7 +27,7 @@ PROMPT_TOKENS = NEW_TOKENS = 128
 @contextmanager
 def one_node(ranks):
     with clusters.Cluster() as cluster:
-        cluster.add_node(max(ranks, len(os.sched_getaffinity(0))), gpus=torch.cuda.device_count())
+        cluster.add_node(max(ranks, len(os.sched_getaffinity(0))), gpus=torch.cuda.device_count(), _system_config={})
         yield {"ray_address": cluster.address}
 
 

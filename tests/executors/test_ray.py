@@ -68,6 +68,7 @@ def test_replicas_stay_on_a_node_and_a_killed_actor_is_replaced(cluster, tmp_pat
         assert nodes[0] == nodes[1] == ray.get_runtime_context().get_node_id() != nodes[2] == nodes[3]
         assert [c.process.local for c in ranks.thread.fleet.connections] == [True, True, False, False]
         assert ranks.apply(lambda _: os.getpid()) == before
+        assert {psutil.Process(pid).nice() for pid in before.values()} == {psutil.Process().nice()}
         assert not [c for pid in before.values() for c in psutil.Process(pid).net_connections()]
 
         # With their actors stopped, ranks on this node still answer: Ray is not on the way to them.

@@ -31,6 +31,8 @@ class Seat:
             num_cpus=need["CPU"],
             num_gpus=need.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, slot.bundle),
+            # Ray gives its workers a low priority, at which any other busy process would starve a rank.
+            runtime_env={"env_vars": {"RAY_worker_niceness": "0"}},
         ).remote()
         self.lost: str | None = None
         self.cause = ""
