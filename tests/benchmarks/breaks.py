@@ -5,6 +5,7 @@ python tests/benchmarks/breaks.py [replay] [compile]
 """
 
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -18,11 +19,11 @@ from orchestrator import BreakableGraph, capture, eager_on_graph
 SHAPE = Path(__file__).parents[2] / "launch/models/qwen3-0.6b"
 
 
-def fastest_us(runs, rounds=15, repeats=20):
-    """The best round of each, taken in turns so that all meet the same conditions."""
+def fastest_us(runs, repeats, rounds=40):
+    """The best round of each, taken in shuffled turns so that all meet the same conditions."""
     best = dict.fromkeys(runs, float("inf"))
-    for _ in range(rounds):
-        for name, run in runs.items():
+    for turn in range(rounds):
+        for name, run in random.Random(turn).sample(list(runs.items()), len(runs)):
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(repeats):
@@ -79,12 +80,13 @@ def replays(count):
     return runs
 
 
+@torch.no_grad()
 def replay():
     print(f"Replay on {torch.cuda.get_device_name()}, microseconds")
     print(f"{'':<43} our own cost of a break that returns")
     print("breaks     ours  breakable-cuda-graphs  a bare loop  nothing  a tensor")
     for count in (1, 32, 128):
-        us = fastest_us(replays(count))
+        us = fastest_us(replays(count), repeats=max(10, 500 // count))
         own, returned = ((us[name] - us["by hand"]) / count for name in ("ours", "returning"))
         print(
             f"{count:>6} {us['ours']:>8.1f} {us['theirs']:>22.1f} {us['by hand']:>12.1f} {own:>8.2f} {returned:>9.2f}"

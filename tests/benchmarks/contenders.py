@@ -11,7 +11,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, CompileConfig, Contin
 from orchestrator import Generator
 
 ON_GPU = torch.cuda.device_count() > 0
-SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.95}
 
 
 def is_shape(source):
@@ -40,8 +39,7 @@ def ours(layout, options):
     given = {"random_weights": is_shape(options.model), "cache_tokens": options.cache_tokens}
     with Generator(options.model, tp=tp, dp=dp, dtype="bfloat16", strict=True, **given) as generator:
 
-        def generate(prompts, counts):
-            settings = SAMPLING if options.sample else {}
+        def generate(prompts, counts, **settings):
             return [
                 c.token_ids for c in generator.generate(prompts, max_new_tokens=counts, ignore_eos=True, **settings)
             ]
@@ -61,7 +59,7 @@ def load(options):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=torch.bfloat16)
     else:
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
-    model.generation_config = GenerationConfig(**({"do_sample": True, **SAMPLING} if options.sample else {}))
+    model.generation_config = GenerationConfig()
     return model.eval()
 
 
@@ -81,13 +79,13 @@ def padded_batch(compiled, options):
 
 
 @contextmanager
-def continuous_batching(options):
+def continuous_batching(graphs, options):
     """It gives up after `patience_s`, and returns None."""
     model, judge = load(options), []
     model.generation_config.eos_token_id = -1
     blocks = (options.cache_tokens or 1 << 14) // 256
     config = ContinuousBatchingConfig(
-        num_blocks=blocks, max_batch_tokens=2048, allow_block_sharing=False, use_cuda_graph=options.peer_graphs
+        num_blocks=blocks, max_batch_tokens=2048, allow_block_sharing=False, use_cuda_graph=graphs
     )
     attention = model.config._attn_implementation
     manager = model.init_continuous_batching(model.generation_config, config)
@@ -119,4 +117,9 @@ def continuous_batching(options):
         manager.stop(block=True, timeout=1)
 
 
-PEERS = {"eager": partial(padded_batch, False), "compile": partial(padded_batch, True), "batching": continuous_batching}
+PEERS = {
+    "eager": partial(padded_batch, False),
+    "compile": partial(padded_batch, True),
+    "batching": partial(continuous_batching, False),
+    "batching-graphs": partial(continuous_batching, True),
+}

@@ -2,7 +2,9 @@
 
 python tests/benchmarks/generate.py [--model NAME_OR_FOLDER] [--work 1x128x128 256xmixed] [--layouts 1x1 2x1]
 
-A work is requests x prompt tokens x new tokens. "mixed" draws both lengths from 100 to 1,024.
+A work is requests x prompt tokens x new tokens. "mixed" draws both lengths from 100 to 1,024, and only continuous
+batching competes there: a padded batch would read its whole cache on every step. Work that only Generator does may
+end in "-sampled".
 """
 
 import argparse
@@ -11,7 +13,7 @@ import random
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -19,11 +21,12 @@ import torch
 from contenders import ON_GPU, PEERS, ours
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
+SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.95}
 SHAPE = Path(__file__).parents[2] / "launch/models/qwen3-0.6b"
 
 
 def requests_of(work):
-    count, *lengths = work.split("x", 1)
+    count, *lengths = work.removesuffix("-sampled").split("x", 1)
     chance = random.Random(0)
     sizes = [
         [chance.randint(100, 1024) for _ in range(2)] if lengths == ["mixed"] else list(map(int, lengths[0].split("x")))
@@ -43,31 +46,36 @@ def timed(run, most_s=0.0):
 
 
 @torch.no_grad()
-def compete(contender, options, turn, all_warm):
+def compete(contender, whole, options, turn, all_warm):
     """On a GPU's host all warm up at once, since compiling needs one core. They are timed one at a time."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     torch.manual_seed(0)
     works, rows = {work: requests_of(work) for work in options.work}, {}
-    try:
-        with nullcontext() if ON_GPU else turn, contender(options) as (generate, check, note):
-            first_s = {}
-            for work, (prompts, counts) in works.items():
-                brief = [min(count, 4) for count in counts] if "mixed" in work else counts
-                first_s[work], _ = timed(partial(generate, prompts, brief))
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(nullcontext() if ON_GPU else turn)
+            generate, check, note = stack.enter_context(contender(options))
+            calls = {work: partial(generate, **SAMPLING) if "sampled" in work else generate for work in works}
+            # A compiled batch must meet its real size. The others are warm after a few tokens.
+            first_s = {
+                work: timed(
+                    partial(calls[work], prompts, counts if whole and "mixed" not in work else [4] * len(counts))
+                )[0]
+                for work, (prompts, counts) in works.items()
+            }
+        finally:
             if ON_GPU:
                 all_warm.wait()
-            with turn if ON_GPU else nullcontext():
-                for work, (prompts, counts) in works.items():
-                    seconds, made = timed(partial(generate, prompts, counts), 1 if ON_GPU else 5)
-                    prompt_s, _ = timed(partial(generate, prompts, [1] * len(counts)), 0.2) if note else (None, None)
-                    assert made is None or list(map(len, made)) == counts
-                    worst = check(prompts, made) if made and not options.sample else 0
-                    assert worst < 0.5, f"a token is {worst:.2f} deviations below eager's best"
-                    rows[work] = first_s[work], seconds, prompt_s, made is not None
-    except BaseException:
-        all_warm.abort()
-        raise
+        stack.enter_context(turn if ON_GPU else nullcontext())
+        for work, (prompts, counts) in works.items():
+            seconds, made = timed(partial(calls[work], prompts, counts), 1 if ON_GPU else 5)
+            shorter = [[1] * len(counts), [count // 2 for count in counts]] if note else []
+            parts_s = [timed(partial(calls[work], prompts, own), 0.3)[0] for own in shorter]
+            assert made is None or list(map(len, made)) == counts
+            worst = check(prompts, made) if made and "sampled" not in work else 0
+            assert worst < 0.5, f"a token is {worst:.2f} deviations below eager's best"
+            rows[work] = first_s[work], seconds, parts_s, made is not None
     return note, rows
 
 
@@ -98,42 +106,48 @@ def main():
     parser.add_argument("--work", nargs="+", default=["1x128x128"])
     parser.add_argument("--layouts", nargs="+", default=["1x1"], help="tp x dp")
     parser.add_argument("--peers", nargs="*", default=["eager", "compile"], choices=PEERS)
-    parser.add_argument("--sample", action="store_true", help="with temperature, top-k and top-p")
+    parser.add_argument("--alone", nargs="+", default=[], help="more work, for Generator alone")
     parser.add_argument("--cache-tokens", type=int, help="for Generator and for continuous batching")
-    parser.add_argument("--peer-graphs", action="store_true", help="CUDA graphs for continuous batching")
-    parser.add_argument("--patience-s", type=float, default=20, help="for continuous batching")
+    parser.add_argument("--patience-s", type=float, default=12, help="for continuous batching")
     options = parser.parse_args()
     # Each compiled shape gets a process, so that it starts cold and is compiled for that shape alone.
-    entries = [(f"Generator {layout}", partial(ours, layout), options.work) for layout in options.layouts]
+    entries = [
+        (f"Generator {layout}", partial(ours, layout), options.work + options.alone) for layout in options.layouts
+    ]
     for peer in options.peers:
-        shares = [[work] for work in options.work] if peer == "compile" else [options.work]
+        works = [work for work in options.work if "mixed" not in work or "batching" in peer]
+        shares = [[work] for work in works] if peer == "compile" else [works]
         entries += [(f"transformers {peer}", PEERS[peer], share) for share in shares]
     bandwidth, context = copy_bandwidth(), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(entries), context) as pool:
         shared = manager.Lock(), manager.Barrier(len(entries))
         runs = [
-            (name, pool.submit(compete, contender, argparse.Namespace(**vars(options) | {"work": works}), *shared))
+            (name, pool.submit(compete, contender, "compile" in name or "graphs" in name, own, *shared))
             for name, contender, works in entries
+            for own in [argparse.Namespace(**vars(options) | {"work": works})]
         ]
         for name, run in runs:
             if run.exception():
                 print(f"{name} failed: {run.exception()!r}")
-        results = [(name, *run.result()) for name, run in runs]
+        results = [(name, *run.result()) for name, run in runs if not run.exception()]
 
     machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU cores"
     print(f"{options.model} on {machine}, which copies {bandwidth / 1e9:.0f} GB/s")
     print(*(f"{name}: {note}" for name, note, _ in results if note), sep="\n")
-    print(f"{'':<36} first s  ms a step   tokens/s  x best peer  prompt ms  decode of bandwidth")
-    for work in options.work:
+    print(f"{'':<47} first s  ms a step   tokens/s  x best peer  prompt ms  decode of bandwidth")
+    for work in options.work + options.alone:
         rows, (prompts, counts) = {name: own[work] for name, _, own in results if work in own}, requests_of(work)
         best_s = min((row[1] for name, row in rows.items() if name.startswith("transformers")), default=float("nan"))
-        for name, (first_s, seconds, prompt_s, finished) in rows.items():
-            line = f"{work:<13} {name:<22} {first_s:>7.1f} {seconds / max(counts) * 1e3:>10.3f}"
+        for name, (first_s, seconds, parts_s, finished) in rows.items():
+            line = f"{work:<18} {name:<28} {first_s:>7.1f} {seconds / max(counts) * 1e3:>10.3f}"
             line += f" {sum(counts) / seconds:>10.0f} {best_s / seconds:>12.2f}"
-            if prompt_s:
-                share = decode_bytes(options.model, prompts, counts) / (seconds - prompt_s) / bandwidth
+            if parts_s:  # The second halves of the outputs have no prompt's work in them.
+                prompt_s, half_s = parts_s
+                whole, half = (decode_bytes(options.model, prompts, [n // by for n in counts]) for by in (1, 2))
+                share = (whole - half) / (seconds - half_s) / bandwidth
                 line += f" {prompt_s * 1e3:>10.1f} {share:>20.0%}"
             print(line if finished else f"{line}  (not finished, so slower than this)")
+    assert len(results) == len(entries)
 
 
 if __name__ == "__main__":

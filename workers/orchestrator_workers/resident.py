@@ -45,7 +45,7 @@ class Resident:
             case m.Describe(method):
                 return positional_names(self.model, method)
             case m.Define(key, spec):
-                with self._group.checked([]):
+                with self._group.checked([]), self._engine.timed():
                     return self._define(key, spec)
             case m.Drop(key, forget):
                 self._engine.drop(key, forget)

@@ -69,8 +69,8 @@ class Engine:
         return vote
 
     def _obey(self, order: Order, working: Callable[[Shape], None]) -> Vote:
-        start, vote = time.perf_counter(), Vote(self.group.rank.name, order.attempt, order.phase)
-        with one_at_a_time, torch.inference_mode(False), torch.no_grad():
+        vote = Vote(self.group.rank.name, order.attempt, order.phase)
+        with self.timed(), one_at_a_time, torch.inference_mode(False), torch.no_grad():
             if order.phase is Phase.ROLL_BACK:
                 vote = replace(vote, unhealthy=self.roll_back())
             elif order.phase is Phase.COMMIT:
@@ -80,8 +80,13 @@ class Engine:
             else:
                 with no_garbage_collection() if order.phase is Phase.CAPTURE else _young_garbage_only():
                     vote = self._work(order, vote, working)
-        self.capture_s += time.perf_counter() - start
         return vote
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.capture_s += time.perf_counter() - start
 
     def _work(self, order: Order, vote: Vote, working: Callable[[Shape], None]) -> Vote:
         objections, collectives, program, journal = {}, {}, self.programs[order.program], self.journal

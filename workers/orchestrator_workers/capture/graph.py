@@ -120,13 +120,14 @@ class BreakableGraph:
         """`real` is for padded steps: for each break, the shapes of its arguments and results without the padding."""
         if self._parts is None:
             raise UsageError("This graph has not been captured, or has been reset.")
-        grad = torch.is_grad_enabled()
-        compat.set_grad_enabled(False)
-        try:
-            for call in self._schedule(real) if real else self._calls:
-                call()
-        finally:
-            compat.set_grad_enabled(grad)
+        if torch.is_grad_enabled():
+            compat.set_grad_enabled(False)
+            try:
+                return self.replay(real)
+            finally:
+                compat.set_grad_enabled(True)
+        for call in self._schedule(real) if real else self._calls:
+            call()
 
     def _schedule(self, real: Sequence[tuple[Sizes, Sizes]]) -> list[Callable[[], Any]]:
         sizes, calls = iter(real), []

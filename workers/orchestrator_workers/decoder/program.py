@@ -33,15 +33,17 @@ from .scheduler import Batch, Chunk, Scheduler
 from .scheduler import Sequence as Generation
 
 
-def _doubling(first: int, last: int) -> list[int]:
-    return [size for power in range(last.bit_length()) if first <= (size := 1 << power) < last] + [last]
+def _doubling(first: int, last: int, device: torch.device) -> list[int]:
+    """On a GPU the second size takes as long as the third, so it is left out."""
+    sizes = [size for power in range(last.bit_length()) if first <= (size := 1 << power) < last]
+    return [size for size in sizes if size != 2 * first or device.type == "cpu"] + [last]
 
 
 class DecoderProgram(Program):
     def __init__(self, shard: Shard, group: Group, fusion: Fusion, spec: DecoderSpec) -> None:
-        decode = [(("batch", size),) for size in _doubling(1, spec.max_batch)]
-        prefill = [(("tokens", size),) for size in _doubling(32, spec.max_prefill_tokens)]
         device, modules = torch.device(group.place.device), dict(shard.model.named_modules())
+        decode = [(("batch", size),) for size in _doubling(1, spec.max_batch, device)]
+        prefill = [(("tokens", size),) for size in _doubling(32, spec.max_prefill_tokens, device)]
         super().__init__((*decode, *prefill), device, modules, pads_itself=True, pins_inputs=True)
         self.spec = spec
         self.layouts = {shape: InputLayout(shape, spec.max_batch) for shape in self.buckets}
@@ -103,11 +105,13 @@ class DecoderProgram(Program):
 
     def _build_kernels(self) -> None:
         """Compile them side by side. If the first bucket lacks none, the cache is taken to be warm."""
-        with ops.gpu_builder().only_building(self._group.place.threads) as missing, planned(self, Plan("full", True)):
-            for shape in self.buckets:
-                self._group.attempt(functools.partial(self.run, shape, self.example(shape)))
-                if self._group.everyone(not missing):
-                    break
+        with ops.gpu_builder().Builder(self._group.place.threads) as builder:
+            with builder.in_place_of_launches(), planned(self, Plan("full", True)):
+                for shape in self.buckets:
+                    self._group.attempt(functools.partial(self.run, shape, self.example(shape)))
+                    if self._group.everyone(not builder.started):
+                        break
+            self._context_page  # noqa: B018 - It needs none of them, so this is the time to work it out.
 
     def _count_pages(self) -> int:
         page_bytes = sum(2 * how.kv_heads * PAGE * how.width * how.dtype.itemsize for how in self._layers)

@@ -7,7 +7,7 @@ import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 import triton
 from triton.runtime.cache import get_cache_manager, triton_key
@@ -24,31 +24,45 @@ def get_ready() -> None:
     triton.runtime.driver.active.get_current_target()
 
 
-@contextmanager
-def only_building(workers: int) -> Iterator[set[str]]:
-    """Within this, our operators give zeros, and child processes compile the kernels that Triton's cache lacks.
+class Builder:
+    """Child processes compile into Triton's cache, and leaving the block waits for them.
 
-    It gives the names of those kernels.
     A child never touches the device. Whatever becomes of it, the first real launch still compiles what is missing.
     """
-    children, started = list[int](), set[str]()
 
-    def compile_in_a_child(key: str, fn: Any, **_: Any) -> bool:
-        """Returns whether to skip the launch."""
-        if not fn.module.startswith(__package__):
-            return False
+    def __init__(self, workers: int) -> None:
+        self.started: set[str] = set()
+        self._workers, self._children = workers, list[int]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for child in self._children:
+            _collect(child)
+
+    @contextmanager
+    def in_place_of_launches(self) -> Iterator[None]:
+        """Within this, our operators give zeros, and each kernel that the cache lacks is handed to a child."""
+        get_ready()
+        with triton.knobs.runtime.scope(), _Zeros():
+            triton.knobs.runtime.jit_cache_hook = self._hand_over
+            yield
+
+    def _hand_over(self, key: str, fn: Any, **_: Any) -> bool:
+        """Returns whether to skip the launch. A child returns too, into Triton's usual way of compiling."""
         name = hashlib.sha256(f"{triton_key()}{fn.jit_function.cache_key}{key}".encode()).hexdigest()
-        if name in started:
+        if name in self.started:
             return True
-        if (notes := get_cache_manager(name)).get_file(_NOTE):
+        if not fn.module.startswith(__package__) or (notes := get_cache_manager(name)).get_file(_NOTE):
             return False
-        started.add(name)
-        if len(children) >= workers:
-            _collect(children.pop(0))
+        self.started.add(name)
+        if len(self._children) >= 2 * self._workers:
+            _collect(self._children.pop(0))
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # About other threads' locks.
             child = os.fork()
         if child:
-            children.append(child)
+            self._children.append(child)
             return True
 
         def finish(key: str, fn: Any, compile: dict[str, Any], **_: Any) -> None:
@@ -59,17 +73,9 @@ def only_building(workers: int) -> Iterator[set[str]]:
 
         gc.disable()  # It would free the parent's tensors and graphs.
         signal.alarm(_MOST_S)
+        os.nice(5)
         triton.knobs.runtime.jit_post_compile_hook = finish
         return False
-
-    get_ready()
-    with triton.knobs.runtime.scope(), _Zeros():
-        triton.knobs.runtime.jit_cache_hook = compile_in_a_child
-        try:
-            yield started
-        finally:
-            for child in children:
-                _collect(child)
 
 
 class _Zeros(compat.DispatchMode):

@@ -41,13 +41,12 @@ def _decode_tiling(tokens: int, kv_heads: int, group: int, head_bytes: int, chip
     queries, block = power_of_two(group, most=16), power_of_two(16384 // head_bytes, 16, 64)
     jobs = tokens * kv_heads
     if tokens == 1 and group <= 2:
-        # Only latency counts here, and merging splits takes longer than one large block does.
-        return Tiling(queries, 4 * block, 8, 1, splits=max(1, chip.processors // (2 * jobs)), held=True)
+        # Only latency counts here. One warp for each query head needs no barrier and no shared memory.
+        return Tiling(1, block // 2, 1, 1, splits=32, early=True)
     if tokens == 1:
         return Tiling(queries, 2 * block, 4, 1, splits=32, held=True)
     if jobs <= chip.processors:
-        # More programs would speed up long contexts a little, but on short ones they idle in the next kernel's way.
-        return Tiling(queries, block, 4, 2, min(32, 2 * chip.processors // jobs), shortest=2 * block, held=True)
+        return Tiling(queries, block, 2, 2, min(32, 3 * chip.processors // jobs), shortest=2 * block, held=True)
     # Every processor has work already. Splits only keep one long context from holding up the rest.
     if jobs <= 2 * chip.processors:
         return Tiling(queries, 2 * block, 8, 3, splits=2, shortest=1024, early=True)

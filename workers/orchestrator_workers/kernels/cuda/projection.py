@@ -244,7 +244,8 @@ def _tiling(rows: int, weight: Tensor, chip: Chip) -> Tiling | None:
     else:
         columns, stages = power_of_two(share, 16, 32), 5
         depth = power_of_two(inputs // 4, 64, 512)
-        if rows <= FUSED_NORM_ROWS and inputs <= min(1024, outputs // 2):  # One step, loaded before the wait.
+        if rows <= FUSED_NORM_ROWS and inputs <= min(1024, outputs // 2) and chip.shared_bytes >= 192 << 10:
+            # One step, loaded before the wait.
             return Tiling(together, columns, power_of_two(inputs, 64), 4, 4, 1, early=rows <= 8)
         if together > 16 and 2 * outputs <= columns * chip.processors:
             together //= 2
