@@ -133,7 +133,7 @@ class Engine:
             return Objection(replace(fault, where=error.where, detail=""), error.breaks, True, marked=error.marked)
         if isinstance(error, CollectivesDiffer):
             return Objection(fault, mismatch=True)
-        program.failed_while_recorded = True
+        program.failed_while_recorded |= not fault.secondhand
         names = {id(module): name for name, module in program.modules.items() if name}
         site = locate(reversed(list(traceback.walk_tb(error.__traceback__))), names)
         # What fails in one layer of a model fails in the others too, but torch's own layers are used for everything.

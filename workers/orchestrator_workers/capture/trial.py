@@ -55,7 +55,8 @@ class Trial:
 
     def rehearse(self) -> None:
         runner, inputs = self.runner, self._example()
-        if self._eager and runner.program.failed_while_recorded:  # Perhaps the recorder is what it fails on.
+        # Perhaps the recorder is what it fails on.
+        if self._eager and not runner.group.everyone(not runner.program.failed_while_recorded):
             inputs = self._accepted_example()
             runner.call(inputs)
             seen = Recording(changes=runner.checkpoint.attributes.changes())
