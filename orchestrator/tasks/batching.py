@@ -19,10 +19,12 @@ class Sizes:
     """One that takes little longer than the shortest text alone."""
     up_front: int
     """Longer lengths are captured when a text first needs them."""
+    steps: int
+    """Lengths from one power of two up to the next. More of them waste less on padding, and take longer to capture."""
 
 
-CPU = Sizes(full=384, small=16, up_front=256)
-GPU = Sizes(full=8192, small=512, up_front=512)
+CPU = Sizes(full=384, small=16, up_front=256, steps=4)
+GPU = Sizes(full=8192, small=512, up_front=512, steps=2)
 
 
 class Batch(NamedTuple, Generic[T]):
@@ -32,9 +34,10 @@ class Batch(NamedTuple, Generic[T]):
 
 
 def bucket_rows(limit: int, sizes: Sizes) -> dict[int, list[int]]:
-    """The batch sizes for each length. Each length is at most half as long again as the one before."""
+    """The batch sizes for each length."""
     powers = [2**exponent for exponent in range(4, limit.bit_length())]
-    lengths = sorted({length for power in powers for length in (power, power * 3 // 2) if length < limit} | {limit})
+    between = {n for power in powers for n in range(power, min(2 * power, limit), max(8, power // sizes.steps))}
+    lengths = sorted({*between, limit})
     rows = {length: {max(1, sizes.full // length)} for length in lengths}
     for length in {*powers, limit}:
         rows[length].add(max(1, sizes.small // length))

@@ -18,6 +18,7 @@ _SCHEMAS = {
         "Tensor? tiles, float scale, int window, float softcap, Tensor? cos, Tensor? sin, Tensor? q_norm, "
         "Tensor? k_norm, float eps)"
     ),
+    "dense_attention": "(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale)",
     "encoder_layer": (
         "(Tensor x, Tensor? mask, Tensor[] weights, Tensor[] biases, int heads, float[] eps, float? masked_score)"
     ),
@@ -42,6 +43,7 @@ for _name, _schema in _SCHEMAS.items():
 rms_norm = torch.ops.orchestrator.rms_norm.default
 linear = torch.ops.orchestrator.linear.default
 attention = torch.ops.orchestrator.attention.default
+dense_attention = torch.ops.orchestrator.dense_attention.default
 encoder_layer = torch.ops.orchestrator.encoder_layer.default
 sample = torch.ops.orchestrator.sample.default
 _NAMES = {getattr(torch.ops.orchestrator, name).default: name for name in _SCHEMAS}

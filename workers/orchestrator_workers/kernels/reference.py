@@ -115,6 +115,11 @@ def attention(
     return result
 
 
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Float32 [sequences, heads, tokens, width], with a last stride of 1 and an additive mask. Only the CPU has it."""
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+
+
 def encoder_layer(
     x: Tensor,
     mask: Tensor | None,

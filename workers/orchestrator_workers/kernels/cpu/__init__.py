@@ -1,6 +1,6 @@
 """The fused operators on the CPU. `reference` says what each computes.
 
-`BINDERS[name](out, *args)` gives a call without arguments that computes the operator into the contiguous `out`. It
+`BINDERS[name](out, *args)` gives a call without arguments that computes the operator into `out`. It
 fixes addresses, shapes and the number of threads, and reads the tensors' contents anew each time. Different bound calls
 may run at once. Positions, sequences, tiles and page numbers are trusted to be in range.
 """
@@ -11,18 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .dense_attention import bind_dense_attention
 from .launch import Bound
 from .norm import bind_rms_norm
 from .paged_attention import bind_attention
 from .projection import bind_linear, pack
 from .sampling import bind_sample
 
-__all__ = ["BINDERS", "attention", "linear", "pack", "rms_norm", "sample"]
+__all__ = ["BINDERS", "attention", "dense_attention", "linear", "pack", "rms_norm", "sample"]
 
 BINDERS: dict[str, Callable[..., Bound]] = {
     "rms_norm": bind_rms_norm,
     "linear": bind_linear,
     "attention": bind_attention,
+    "dense_attention": bind_dense_attention,
     "sample": bind_sample,
 }
 
@@ -52,6 +54,10 @@ def linear(
 
 def attention(q: Tensor, *args: Any) -> Tensor:
     return _compute("attention", q.new_empty(q.shape), q, *args)
+
+
+def dense_attention(q: Tensor, *args: Any) -> Tensor:
+    return _compute("dense_attention", torch.empty_like(q), q, *args)
 
 
 def sample(logits: Tensor, *settings: Tensor) -> Tensor:
