@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 import torch
-import transformers
 
+from orchestrator_workers import fingerprint
 from orchestrator_workers.protocol.errors import CaptureError, OrchestratorError, UsageError, first_line
 
 from ..command import DEFAULT_MODEL, quieten_libraries, rank_options
@@ -100,7 +100,7 @@ class Evaluation:
         run = {"model": name, "weights": subject.identity(), "questions": digest(items), **asking}
         run |= {key: self._options[key] for key in ("device", "executor", "seed", "tp_plan")}
         run |= {"baseline_device": self._device.type, "max_batch": arguments.max_batch}
-        run |= {"torch": str(torch.__version__), "transformers": transformers.__version__}
+        run |= fingerprint.take()
         self._results = Results(arguments.output, run)
         self._baseline: Baseline | None = None
 

@@ -16,6 +16,8 @@ _NUMBER = r"(?:(?<![\w)])-)?\$?(?:(?:(?!0)\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)
 _MARKED = re.compile(
     rf"(?:^#### (?=\S+ *$)|\\boxed|\banswer\W{{0,3}}(?::|is\b))[^\w]{{0,12}}?({_NUMBER})", re.IGNORECASE | re.MULTILINE
 )
+_SUMMARY = re.compile(r"\W*(?:(?:grand|sub)[ -]?)?(?:totals?|sum|average|mean|count)\W*", re.IGNORECASE)
+_LABEL = re.compile(r"[^\d?]{1,16}")
 _COLUMNS = ("question", "answer")
 _Row = tuple[int, Any, Any]
 
@@ -31,7 +33,7 @@ def read_questions(path: Path) -> list[Question]:
     readers = {".jsonl": _gsm8k, ".tsv": _mgsm, ".csv": _with_header}
     if path.suffix.lower() not in readers:
         raise UsageError(f"{path}: questions must be in a .jsonl, .tsv or .csv file.")
-    questions = read_file(path, lambda text: [_question(*row) for row in readers[path.suffix.lower()](text)])
+    questions = read_file(path, lambda text: _questions(readers[path.suffix.lower()](text)))
     if not questions:
         raise UsageError(f"{path} holds no questions.")
     return questions
@@ -47,6 +49,17 @@ def final_number(reply: str) -> Decimal | None:
 
 def _value(number: str) -> Decimal:
     return Decimal(number.replace(",", "").replace("$", ""))
+
+
+def _questions(rows: Iterator[_Row]) -> list[Question]:
+    questions, total = [_question(*row) for row in rows], Decimal()
+    for place, one in enumerate(questions):
+        # In any language, a spreadsheet's total is a short label beside the sum of the rows above it.
+        sums_up = 1 < place == len(questions) - 1 and one.answer == total and _LABEL.fullmatch(one.text)
+        if sums_up or _SUMMARY.fullmatch(one.text):
+            raise UsageError(f"line {one.line}, {one.text!r}, looks like a total and not like a question. Delete it.")
+        total += one.answer
+    return questions
 
 
 def _question(line: int, text: Any, answer: Any) -> Question:

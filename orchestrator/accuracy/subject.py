@@ -14,6 +14,8 @@ from ..tasks.language_model import LanguageModel, limits_of, load_tokenizer
 from .baseline import build
 from .results import digest
 
+_BESIDE_THE_WEIGHTS = ("config.json", "generation_config.json", "tokenizer*", "chat_template*", "modeling*.py")
+
 
 class Subject:
     def __init__(self, name: str, options: Options, tp_sizes: set[int]) -> None:
@@ -32,7 +34,7 @@ class Subject:
         self.dtype = str(built.dtype).removeprefix("torch.")
 
     def identity(self) -> str:
-        """It changes with the weights, so that the results of other weights are never resumed."""
+        """It changes with the weights and the tokenizer, so that the results of others are never resumed."""
         facts: list[Any] = []
         if self._function:
             facts.append(self._checksum)
@@ -40,6 +42,6 @@ class Subject:
         else:
             checkpoint = self.model.model
             checkpoint.fetch_weights()
-            named = [checkpoint.folder / name for name in ("config.json", "generation_config.json")]
+            named = sorted(file for pattern in _BESIDE_THE_WEIGHTS for file in checkpoint.folder.glob(pattern))
             files = [*named, *pretrained.weight_files(checkpoint.source.folder)]
         return digest([*facts, *((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file())])

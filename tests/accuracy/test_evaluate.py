@@ -72,6 +72,9 @@ def test_from_no_reference_to_a_regression_with_a_resume_between(run):
     assert (code, regressed["status"], failures(regressed)) == (1, "failed", ["reference"])
     assert json.loads(Path("scores.json").read_text()) == stored
 
+    Path("model/chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert run(*words)[0] == 2
+    Path("model/chat_template.jinja").unlink()
     saved(tiny("llama", seed=1, vocab_size=257), "model")
     code, _, notes = run(*words)
     assert code == 2 and "its run differs in weights" in notes

@@ -37,6 +37,8 @@ def test_every_form_gives_the_same_questions(name, encoding, newline, tmp_path):
         ("a.jsonl", '{"question": "How many?"}', "line 1 needs"),
         ("a.jsonl", '{"question": "Why?", "answer": "For 2 reasons"}', "Write it as a number"),
         ("a.csv", "question,answer\nHow many?,2,125", "more cells"),
+        ("a.csv", "question,answer\nHow many?,1\nGrand Total:,7\nAnd now?,2", "line 3, 'Grand Total:', looks like a"),
+        ("a.tsv", "Wie viele?\t1\nUnd jetzt?\t2\nSumme\t3", "line 3, 'Summe', looks like a total"),
         ("a.csv", "How many?,1", 'a column named "question" and a column named "answer"'),
     ],
 )
