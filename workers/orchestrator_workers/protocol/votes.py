@@ -66,15 +66,17 @@ class Objection:
 class Collective:
     signature: str
     where: str = field(default="", compare=False)
+    by_plan: bool = field(default=False, compare=False, kw_only=True)
+    """Sharding added it, and not the model's own code."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _collective, (self.signature, self.where)
+        return _collective, (self.signature, self.where, self.by_plan)
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _collective(signature: str, where: str) -> Collective:
+def _collective(signature: str, where: str, by_plan: bool) -> Collective:
     """Ranks report the same calls. A copy for each would keep the controller's garbage collector busy."""
-    return Collective(signature, where)
+    return Collective(signature, where, by_plan=by_plan)
 
 
 END = Collective("the end of the step")
@@ -125,9 +127,11 @@ def compare(calls: Mapping[str, Sequence[Collective]]) -> Fault | None:
         if len(counts) > 1:
             made = dict(zip(calls, row, strict=True))
             # Between equal camps, a rank at a break is likeliest at fault, and one that has finished least. A new call
-            # is likelier at fault than one that all have made before.
+            # is likelier at fault than one that all have made before, or than one of the sharding plan's.
             earlier = next(iter(calls.values()))[: number - 1]
-            weights = {c: (counts[c], not c.signature.startswith(BREAK), c == END, c in earlier) for c in counts}
+            weights = {
+                c: (counts[c], not c.signature.startswith(BREAK), c == END, c in earlier, c.by_plan) for c in counts
+            }
             odd = min(reversed(made), key=lambda rank: weights[made[rank]])
             usual = next(call for call, _ in counts.most_common() if call != made[odd])
             lines = [
