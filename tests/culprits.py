@@ -7,6 +7,7 @@ import io
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -97,7 +98,13 @@ class Culprit(nn.Module):
 
     def crashes(self, x):
         if self.once("crashes"):
+            os.write(2, b"native last words\n")
             ctypes.string_at(0)  # crashes
+        return self.block(x)
+
+    def exits(self, x):
+        if self.once("exits"):
+            sys.exit(3)
         return self.block(x)
 
     def stalls(self, x):
@@ -108,6 +115,7 @@ class Culprit(nn.Module):
 
     def gossips(self, x, text):
         """It puts its inputs and its environment wherever it can."""
+        os.write(2, f"native: {text}\n".encode())
         print("seen:", text, x, x[0, 0].item(), os.environ["SERVICE_API_TOKEN"])
         if self.here() and (len(x) == 3 or self.once("gossips")):
             raise ValueError(f"{text!r} {text[:12]} {x} {x[0, 0]} {x.tolist()} {os.environ['SERVICE_API_TOKEN']}")

@@ -41,7 +41,8 @@ def event(ending: str, why: Fault | None, stuck: bool, expected: bool) -> Event:
     """`ending` is from `Process.end`, and `why` is the controller's reason, if it ended the rank."""
     if why and stuck:  # The detail holds the stacks of every rank.
         own = why.detail.partition(f"Stacks of {why.rank}:")[2].partition("Stacks of ")[0]
-        fields = {"summary": why.summary.removeprefix("stuck: "), "stacks": _clean(why.detail)}
+        stacks = _clean(f"{why.detail}\n{last_line.last_output(ending)}")
+        fields = {"summary": why.summary.removeprefix("stuck: "), "stacks": stacks}
         return Event("stuck", fields | _last_moment(own, ending))
     if why and not why.detail:  # Without a traceback it is not a fault that the rank has told of itself.
         return Event("fault", {"summary": without_secrets(why.summary)})

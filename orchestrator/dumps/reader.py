@@ -86,8 +86,10 @@ class RankDump:
             return None
 
     def _read_events(self) -> Iterator[Json]:
-        path, lines = self.files[EVENTS], (self._read(EVENTS) or b"").splitlines()
-        torn = []
+        path, data, torn = self.files[EVENTS], self._read(EVENTS), []
+        lines = (data or b"").splitlines()
+        if data is not None and not data.strip():
+            self.damage.append(f"{path.name} is empty")
         for number, line in enumerate(lines, 1):
             event = _parse(line, path)
             if event and isinstance(event.get("time"), (int, float)) and isinstance(event.get("event"), str):

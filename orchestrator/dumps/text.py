@@ -18,6 +18,8 @@ def render(overview: Json) -> str:
         parts += _rank(overview["rank"])
     for bucket in overview.get("bucket", ()):
         parts += _bucket(bucket)
+    if overview.get("bucket") == []:
+        parts.append("That bucket has no list of operators: its rehearsal never ended, or its file is lost.")
     if "comparison" in overview:
         parts += _comparison(overview)
     parts += _verdict(overview, overview.get("rank", {}).get("name"))

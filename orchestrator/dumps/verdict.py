@@ -113,14 +113,16 @@ def _failure(rank: RankDump, event: Json) -> Finding:
 
 
 def _failures(run: Run, diverged: list[Finding]) -> list[Finding]:
-    explained = {(*one.attempts, *one.buckets): one for one in reversed(diverged)}
+    # An eager attempt may have no recording, and then another attempt at the bucket explains it.
+    explained = {(n, *one.buckets): one for one in reversed(diverged) for n in (*one.attempts, None)}
     found, waiting = [], []
     causes: dict[tuple[int, int | None], list[Finding]] = defaultdict(list)
     for rank in run.ranks:
         for event in rank.of_kind("fault", "died", "stuck"):
             finding, key = _failure(rank, event), (rank.replica, event.get("attempt"))
             # The ranks stop at a mismatch, and guess whose it is. The recordings of all ranks tell better.
-            known = explained.get((*finding.attempts, *finding.buckets)) if event.get("mismatch") else None
+            keys = [(n, *finding.buckets) for n in (*finding.attempts, None) if event.get("mismatch")]
+            known = next(filter(None, map(explained.get, keys)), None)
             if known or event.get("waited"):
                 waiting.append((key, finding))
             else:

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from culprits import MARKUP, PLAN, Culprit, events, inspected, line_of, overview
-from orchestrator import CaptureError, Orchestrator, RankError, UsageError
+from orchestrator import CaptureError, CaptureWarning, Orchestrator, RankError, UsageError
 
 VICTIM, PEER = "rank_0_dp_1", "rank_1_dp_1"
 X = torch.randn(4, 8)
@@ -71,7 +71,7 @@ def test_a_divergence_shows_the_line_on_each_side(dump):
 def test_failures_keep_their_tracebacks_and_stacks(dump):
     found = {f["kind"]: f["detail"] for f in reversed(overview(dump)["findings"])}
     assert "in raises" in found["exception"] and "ValueError: planted" in found["exception"]
-    assert "Segmentation fault" in found["died"]
+    assert "Segmentation fault" in found["died"] and "native last words" in found["died"]
     assert f"Stacks of {PEER}" in found["stalled"] and "in stalls" in found["stalled"]
 
 
@@ -88,6 +88,7 @@ def test_it_is_plain_text_without_secrets_prompts_or_values(dump):
     private = [SECRET, SECRET[::-1], *" ".join(PROMPTS).split()]
     assert [(word, path.name) for word in private for path, text in files.items() if word in text] == []
     (log,) = (dump / VICTIM).glob("*.log")
+    assert "native: <hidden>" in files[log]
     assert "seen: <hidden>" in files[log] and files[log].count("in gossips\n") >= 2
     assert not any(re.search(r"\b(7771\.2|6661\.5|7\.771\d*e)", text) for text in files.values())
 
@@ -175,3 +176,15 @@ def test_one_bucket_in_detail(two_runs):
 def test_two_runs_are_compared(two_runs):
     code, text = inspected(two_runs, "--compare")
     assert code == 1 and "The first run: 4 problems" in text and "settings.seed" in text
+
+
+def test_a_rank_that_only_waited_is_not_blamed_in_a_later_attempt(tmp_path, capfd):
+    model = Culprit("rank_0", tmp_path)
+    with Orchestrator(model, tp=2, tp_plan=PLAN, device="cpu", debug_dump_path=tmp_path / "dump") as ranks:
+        with pytest.warns(CaptureWarning):
+            ranks.capture((X,), method="host_read", batch=[2, 4])
+        ranks.capture((X,), method="exits")
+        ranks.apply(lambda module: os.write(1, b"still shown\n"))
+    assert capfd.readouterr().out.count("still shown") == 2
+    found = [(f["kind"], f["ranks"], f["phase"]) for f in overview(tmp_path / "dump")["findings"]]
+    assert found == [("uncapturable", ["rank_0"], "rehearse"), ("died", ["rank_0"], "rehearse")]

@@ -75,7 +75,8 @@ class Journal:
             try:
                 yield
             finally:
-                self.event("end", took_s=round(time.perf_counter() - start, 6))
+                if not isinstance(sys.exception(), SystemExit):  # An open span tells what the process ended in.
+                    self.event("end", took_s=round(time.perf_counter() - start, 6))
 
     def phase(self, order: Order) -> AbstractContextManager[None]:
         return self.span(order.phase.value, program=order.program, attempt=order.attempt)

@@ -1,6 +1,6 @@
 """The line of the model that a rank ran last, kept where it outlives the rank: SIGKILL leaves no time for last words.
 
-The process that started the rank owns a page of memory, and the rank writes to it.
+The process that started the rank owns a page of memory and the spools of its output, and the rank writes to them.
 """
 
 import functools
@@ -17,9 +17,12 @@ from typing import Any
 
 from ..protocol.errors import is_model_file
 from ..protocol.redaction import without_secrets
+from .output import SPOOLS, new_spool, pass_on
 
 WORKER_FILE = "/orchestrator_workers/worker.py"
 _VARIABLE = "ORCHESTRATOR_LAST_LINE_PAGE"
+_PRINTED = "\nIts last output:\n"
+_MOST_PRINTED_BYTES = 10_000
 _RUNNING, _SEEN = b"R", b"S"
 _WORDS = {_RUNNING: "It was running", _SEEN: "It was last seen at"}
 _SENTENCE = re.compile(rf"^({'|'.join(_WORDS.values())}) (.+:\d+)$", re.MULTILINE)
@@ -31,15 +34,26 @@ class LastLine:
     def __init__(self) -> None:
         self._descriptor = os.memfd_create("orchestrator-last-line")
         os.ftruncate(self._descriptor, mmap.PAGESIZE)
-        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._spools = {descriptor: new_spool() for descriptor in SPOOLS}
+        owned = {_VARIABLE: self._descriptor} | {SPOOLS[target]: spool for target, spool in self._spools.items()}
+        self._close = weakref.finalize(self, lambda: list(map(os.close, owned.values())))
         self._close.atexit = False
-        self.environment = {_VARIABLE: f"/proc/{os.getpid()}/fd/{self._descriptor}"}
+        self.environment = {name: f"/proc/{os.getpid()}/fd/{descriptor}" for name, descriptor in owned.items()}
 
     def take(self) -> str:
-        """Once the rank has ended: a sentence for its last words, or nothing if it kept no dump."""
-        note = os.pread(self._descriptor, mmap.PAGESIZE, 0).partition(b"\0")[0] if self._close.alive else b""
+        """Once the rank has ended: what to add to its last words, or nothing if it kept no dump."""
+        if not self._close.alive:
+            return ""
+        note = os.pread(self._descriptor, mmap.PAGESIZE, 0).partition(b"\0")[0]
+        printed = b"".join(pass_on(spool, target) for target, spool in self._spools.items())[-_MOST_PRINTED_BYTES:]
         self._close()
-        return f"\n{_WORDS[note[:1]]} {note[1:].decode(errors='replace')}\n" if note[1:] else ""
+        line = f"\n{_WORDS[note[:1]]} {note[1:].decode(errors='replace')}\n" if note[1:] else ""
+        return line + (_PRINTED + printed.decode(errors="replace") if printed else "")
+
+
+def last_output(last_words: str) -> str:
+    """What the rank had no time to pass on."""
+    return last_words.partition(_PRINTED)[2]
 
 
 def parse(last_words: str) -> tuple[str, bool]:
