@@ -54,6 +54,12 @@ def test_a_torn_last_line_is_reported(dump, tail):
     assert f"the last line of {path.name} is torn" in inspected(dump)[1]
 
 
+def test_an_empty_record_is_not_a_healthy_run(dump):
+    for path in dump.glob("*/*.jsonl"):
+        path.write_text("")
+    assert found(dump) == [("damaged", "rank_0", ""), ("damaged", "rank_1", "")]
+
+
 def test_any_file_may_be_cut_anywhere_or_lost(dump):
     words = ["--rank", "rank_0", "--compare", STORED, "--html", dump / "page", "--trace", dump / "trace"]
     for path in [path for path in dump.rglob("*") if path.is_file()]:
