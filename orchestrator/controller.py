@@ -21,8 +21,9 @@ from .dumps.writer import Dump
 from .executors.base import Executor
 from .executors.spawn import SpawnExecutor, gpus
 from .fleet import Fleet
+from .fleet_thread import FleetThread
 from .progress import CaptureBar
-from .remote import FleetThread, RemoteHost, pack
+from .remote import RemoteHost, pack
 from .report import GenerationReport, RankReport, Report, StepReport
 from .scaling import Scaler
 from .step import Step

@@ -84,7 +84,7 @@ def fit(sizes: Mapping[str, int], buckets: Mapping[Shape, Findings]) -> Fit:
     seconds, best = min(options, key=lambda option: option[0])
     if isinstance(whole, str):
         return best
-    share = math.prod(sizes.get(name, size) / size for name, size in whole)
+    share = math.prod(sizes[name] / size for name, size in whole if name in sizes)
     least = min(found.replay_s for found in buckets.values())
     ideal = max(buckets[whole].replay_s * share, least if len(buckets) > 1 else 0)
     return Fit(best.pieces, best.rows, wasteful=seconds > 1.25 * ideal + 10 * _PIECE_S)

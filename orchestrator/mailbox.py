@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Hashable, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 from torch import Tensor
@@ -26,8 +26,11 @@ class Mailbox:
     """It serves one group of ranks, and one call at a time: the one whose thread holds `in_use`."""
 
     def __init__(self, ranks: int) -> None:
-        descriptor, pipes = os.memfd_create("orchestrator-mailbox"), [os.pipe() for _ in range(ranks + 1)]
-        weakref.finalize(self, _close, [descriptor, *(end for pipe in pipes for end in pipe)])
+        opened = [descriptor := os.memfd_create("orchestrator-mailbox")]
+        weakref.finalize(self, _close, opened).atexit = False  # Another thread may still be calling then.
+        for _ in range(ranks + 1):
+            opened += os.pipe()
+        pipes = list(zip(opened[1::2], opened[2::2], strict=True))
         os.ftruncate(descriptor, 2 * HALF_BYTES)
         memory, replies, *bells = (f"/proc/{os.getpid()}/fd/{fd}" for fd in (descriptor, *(pipe[0] for pipe in pipes)))
         self.address, self.in_use = m.OpenMailbox(memory, tuple(bells), replies), threading.Lock()
@@ -38,10 +41,13 @@ class Mailbox:
         self._results: dict[bytes, tuple[tree.Spec, Any]] = {}
         self._key: Hashable = None
         self._heard = b""
+        self._armed: list[int] = []
+        self._ringing = threading.Lock()
 
     def write(self, program: int, bucket: Shape, tensors: Sequence[Tensor]) -> bool:
-        """Put a call in, unless it is too large or has been found to need the socket."""
-        key = self._key = program, bucket, forms_of(tensors)
+        """Put a call in and arm the bells, unless it is too large or has been found to need the socket."""
+        identities = list(map(id, tensors))
+        key = self._key = program, bucket, forms_of(tensors), tuple(map(identities.index, identities))
         if (letter := self._letters.get(key)) is None:
             if len(self._letters) >= MOST_LABELS:
                 self._letters, self._results = {}, {}
@@ -52,14 +58,24 @@ class Mailbox:
             self._memory.set_label(LETTER, label)
             for view, tensor in zip(views, tensors, strict=True):
                 view.copy_(tensor.detach() if tensor.requires_grad else tensor)
+            self._armed[:] = self._bells
         return views is not None
 
-    def ring(self) -> None:
-        """For idle ranks. Any bytes that they still owed for the last call are in the pipe by now."""
+    def disarm(self) -> None:
+        """Before a command is sent. By the time this returns, a call has been rung for every rank or never will be."""
+        with self._ringing:
+            self._armed.clear()
+
+    def ring(self) -> bool:
+        """For ranks found idle since `write`. False if a command has come in between."""
+        # Any bytes that they still owed for the last call are in the pipe by now.
         while len(self._heard) < len(self._bells) and self._poll.poll(0):
             os.read(self._replies, len(self._bells))
         self._heard = b""
-        list(map(os.write, self._bells, repeat(b"!")))  # No interrupt can come between two of these.
+        # No Python runs while the lock is held, and so no signal handler does. One that raised would leave the ranks
+        # half rung, and one that called `close()` would wait for ever for the fleet, which needs the lock.
+        lock, bells = self._ringing, map(os.write, self._armed, repeat(b"!"))
+        return len(list(chain(map(lock.acquire, (True,)), bells, iter(lock.release, None)))) > 1
 
     def wait(self) -> bool:
         """Whether the reply is there. If not, the ranks' answers must be collected."""

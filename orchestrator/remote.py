@@ -1,13 +1,8 @@
-"""Runs a fleet on a thread of its own, and is the way to it from the user's threads."""
+"""A step's calls to the ranks: through the mailbox of an idle replica, and otherwise through the fleet."""
 
-import asyncio
-import itertools
-import os
-import threading
 from collections import Counter
-from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError, Future
-from contextlib import suppress
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -16,98 +11,18 @@ from torch import Tensor
 
 from orchestrator_workers.protocol import messages as m
 from orchestrator_workers.protocol import tree, wire
-from orchestrator_workers.protocol.errors import OrchestratorError, UsageError
+from orchestrator_workers.protocol.errors import UsageError
 from orchestrator_workers.protocol.results import Outcome
 from orchestrator_workers.protocol.votes import Shape
 
 from .captured import Captured
-from .fleet import Fleet
+from .fleet_thread import FleetThread
 from .futures import reject, settle, started
 from .ladder import Policy
 from .mailbox import Mailbox
-from .router import CLOSED, CallJob, Job
+from .router import CallJob
 
 T = TypeVar("T")
-
-
-class FleetThread:
-    """An interrupt in a user's thread ends only its wait, so it never leaves an operation half done."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        self.fleet, self._loop, self._pid = fleet, asyncio.new_event_loop(), os.getpid()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="orchestrator", daemon=True)
-        self._closing, self._closed = threading.RLock(), False
-        self._calls: set[Future[Any]] = set()
-        self._thread.start()
-
-    def post(self, work: Callable[..., Any], *arguments: Any) -> None:
-        if os.getpid() != self._pid:
-            raise UsageError("An Orchestrator belongs to the process that made it, and this one is a fork of that.")
-        with self._closing:
-            if self._closed:
-                raise OrchestratorError(CLOSED)
-            self._loop.call_soon_threadsafe(work, *arguments)
-
-    def start(self, operation: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
-        future = started()
-
-        def finished(task: asyncio.Task[T]) -> None:
-            reject(future, OrchestratorError(CLOSED)) if task.cancelled() else settle(future, task.result)
-
-        self.post(lambda: self.fleet.begin(operation()).add_done_callback(finished))
-        return future
-
-    def wait(self, future: Future[T]) -> T:
-        if threading.current_thread() is self._thread and not future.done():
-            raise UsageError("A future's callback runs on the orchestrator's thread, so it cannot wait for the ranks.")
-        return future.result()
-
-    def run(self, operation: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        return self.wait(self.start(operation))
-
-    def add(self, spec: m.ModuleSpec | m.DecoderSpec, policy: Policy) -> Captured:
-        stop = asyncio.Event()
-        future = self.start(lambda: self.fleet.add(spec, policy, stop))
-        try:
-            return self.wait(future)
-        except (KeyboardInterrupt, UsageError):
-            self.post(stop.set)
-            # It may be too late to roll back, and then nobody would own the graphs.
-            future.add_done_callback(lambda _: self.forget([] if future.exception() else [future.result()]))
-            raise
-
-    def forget(self, programs: list[Captured]) -> None:
-        with suppress(OrchestratorError):  # They went with the ranks.
-            for program in programs:
-                self.start(partial(self.fleet.forget, program))
-
-    def submit(self, *jobs: Job) -> None:
-        self.post(self.fleet.router.submit, jobs)
-
-    def track(self, future: Future[Any], work: Callable[..., Any], *arguments: Any) -> None:
-        """Post the work that settles a call's future. Until then, no later call may overtake it."""
-        self._calls.add(future)
-        future.add_done_callback(self._calls.discard)
-        self.post(work, *arguments)
-
-    def may_be_bypassed(self) -> bool:
-        return not self._calls and os.getpid() == self._pid and threading.get_ident() != self._thread.ident
-
-    def close(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        if threading.current_thread() is self._thread:  # The garbage collector can run on any thread.
-            threading.Thread(target=self.close).start()
-            return
-        with self._closing:
-            closed, self._closed = self._closed, True
-        if not closed:
-            done = asyncio.run_coroutine_threadsafe(self.fleet.close(), self._loop)
-            done.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
-            with suppress(CancelledError):
-                done.result()
-            self._thread.join()
-            self._loop.close()
 
 
 class RemoteHost:
@@ -116,7 +31,6 @@ class RemoteHost:
     def __init__(self, thread: FleetThread, owner: object) -> None:
         """It keeps its `owner` alive, since the ranks end with that."""
         self._thread, self._fleet, self._owner = thread, thread.fleet, owner
-        self._turns = itertools.count()
         self.programs: list[Captured] = []
         self._epochs = Counter({i: len(lane.state_losses) for i, lane in enumerate(self._fleet.router.lanes)})
 
@@ -137,9 +51,9 @@ class RemoteHost:
     def call(self, program: Captured, bucket: Shape | None, given: Any, replica: int | None) -> Outcome:
         replica, epoch = self._home(program, replica)
         if bucket is not None and program.held and self._thread.may_be_bypassed():
-            lanes = self._fleet.router.lanes
-            index = next(self._turns) % len(lanes) if replica is None else replica
-            mailbox = lanes[index].replica.mailbox
+            replicas = self._fleet.replicas
+            index = self._fleet.router.next_in_turn() if replica is None and len(replicas) > 1 else replica or 0
+            mailbox = replicas[index].mailbox
             if mailbox and mailbox.in_use.acquire(blocking=False):
                 outcome = self._mail(mailbox, index, _Call(program, bucket, given, replica, epoch))
                 if outcome is not None:
@@ -165,13 +79,13 @@ class RemoteHost:
         assert call.bucket is not None
         try:
             # Ranks that are idle are done with the last letter, even if its caller has left with an error.
-            if replica.idle and mailbox.write(call.program.key, call.bucket, call.given):
-                with replica.sending:
-                    if router.is_free(index, call.epoch) and call.program.held and replica.mailbox is mailbox:
-                        rung = True
-                        mailbox.ring()
+            written = replica.idle and mailbox.write(call.program.key, call.bucket, call.given)
+            if written and router.is_free(index, call.epoch) and call.program.held and replica.mailbox is mailbox:
+                rung = True  # An interrupt can come between the ringing and the next assignment.
+                rung = mailbox.ring()
             if not rung:
                 return None
+            router.note_turn(index)
             if mailbox.wait():
                 rung = False
                 return call.on_its_device(Outcome(mailbox.result()))

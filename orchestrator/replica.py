@@ -1,7 +1,6 @@
 """The ranks that share one copy of the model. They get the same commands in the same order, and fail as one."""
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -48,8 +47,6 @@ class Replica:
         self.on_bucket: Callable[[], None] = lambda: None
         self.mailbox: Mailbox | None = None
         """For a group on this host."""
-        self.sending = threading.Lock()
-        """Another thread holds it to ring the mailbox of an idle replica, so that no command gets in between."""
         self._number, self._answers_last = 0, True
         self._bystanders: set[str] = set()
 
@@ -62,8 +59,9 @@ class Replica:
     ) -> None:
         self._number += 1
         frame = encode((self._number, command))
-        with self.sending:
-            self._answers_last = False  # From here until the ranks owe the answer, the replica does not look idle.
+        self._answers_last = False  # From here until the ranks owe the answer, the replica does not look idle.
+        if self.mailbox:
+            self.mailbox.disarm()
         for connection in self.connections if to is None else to:
             if not connection.owes_an_answer and not self.generating:
                 connection.moved_at = time.monotonic()
@@ -137,7 +135,7 @@ class Replica:
 
     async def form(self) -> frozenset[int]:
         """Replace the ranks that are gone and make a new group. Returns the programs that all ranks still hold."""
-        self.mailbox = None
+        self._drop_mailbox()
         survivors = [connection for connection in self.connections if connection.alive]
         held = []
         for connection, answer in zip(survivors, await self.gather(m.Leave(), survivors), strict=True):
@@ -160,6 +158,11 @@ class Replica:
         self.groups_formed += 1
         return frozenset() if fresh else frozenset.intersection(*held)
 
+    def _drop_mailbox(self) -> None:
+        mailbox, self.mailbox = self.mailbox, None
+        if mailbox:
+            mailbox.disarm()
+
     async def _start(self, rank: Rank) -> Connection:
         connection = Connection(rank, await self._executor.start(rank), self._on_event, self._dump)
         await asyncio.shield(connection.open())
@@ -168,7 +171,8 @@ class Replica:
         return connection
 
     async def close(self, grace_s: float) -> None:
-        self.on_break, self.mailbox = lambda replica, fault: None, None
+        self.on_break = lambda replica, fault: None
+        self._drop_mailbox()
         if self.generating or any(connection.owes_an_answer for connection in self.connections):
             self.fail(Fault(self.ranks[0].name, "the orchestrator was closed"))
         self.send(m.Shutdown())

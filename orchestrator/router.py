@@ -4,6 +4,7 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from orchestrator_workers.protocol import messages as m
 from orchestrator_workers.protocol.errors import Fault, OrchestratorError, RankError
@@ -105,6 +106,14 @@ class Router:
             self._queue(job).append(job)
         self.dispatch()
 
+    def next_in_turn(self) -> int:
+        """The idle replica that `dispatch` would choose. Each has its own seed, so the two must agree."""
+        open_lanes = [lane for lane in self.lanes if lane.closed_at is None and lane.replica.serving]
+        return min(open_lanes or self.lanes, key=attrgetter("last_ticket")).replica.index
+
+    def note_turn(self, index: int) -> None:
+        self.lanes[index].last_ticket = next(self._tickets)
+
     def is_free(self, index: int, state_epoch: int | None) -> bool:
         """Whether a call may go to this replica's mailbox now. Any thread may ask."""
         lane = self.lanes[index]
@@ -117,7 +126,7 @@ class Router:
     def adopt(self, job: CallJob, index: int, mailbox: object) -> None:
         """Take over a call that is in a mailbox already. If that group has broken since, it is sent again."""
         lane = self.lanes[index]
-        if lane.replica.mailbox is not mailbox or not lane.replica.serving or self.refusal:
+        if lane.replica.mailbox is not mailbox or not lane.replica.serving or self.refusal == CLOSED:
             self.submit([job])
             return
         ticket = next(self._tickets)

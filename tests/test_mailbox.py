@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 import torch
@@ -29,6 +31,12 @@ class Model(nn.Module):
 
     def overwrite(self, x):
         return x.mul_(2) + 1
+
+    def overwrite_first(self, x, y):
+        return x.mul_(2) + y
+
+    def echo(self, *values):
+        return [(value, value.clone(), value.expand(2, *value.shape).transpose(0, -1)) for value in values]
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +98,69 @@ def test_calls_with_state_run_once_each_and_in_order(ranks, patience, ms):
 def test_a_write_to_an_argument_reaches_the_caller(ranks):
     step, x = ranks.capture((torch.ones(8),), method="overwrite", strict=True), torch.ones(8)
     assert [step(x)[0].item() for _ in range(3)] == [3, 5, 9] and x[0] == 8
+
+
+def test_one_tensor_given_twice_is_still_one_on_the_ranks(ranks):
+    step, x = ranks.capture((torch.ones(8), torch.ones(8)), method="overwrite_first", strict=True), torch.ones(8)
+    assert [step(x, x)[0].item() for _ in range(2)] == [4, 8] and x[0] == 4
+
+
+def test_odd_tensors_come_through_unchanged(ranks, model):
+    def values():
+        plain = torch.randn(3, 5)
+        odd = plain[:0], plain[0, 0], plain > 0, plain.bfloat16()[:, ::2], plain[:1].expand(4, 5), plain.T
+        return *odd, torch.randn(3, dtype=torch.cfloat).conj()
+
+    step = ranks.capture(tuple(value.resolve_conj() for value in values()), method="echo", strict=True)
+    for inference in (True, False):
+        with torch.inference_mode(inference):
+            given = values()
+            torch.testing.assert_close(step(*given), model.echo(*given), atol=0, rtol=0)
+    assert not step.misses
+
+
+def test_a_handler_may_use_the_ranks_wherever_it_interrupts_a_call(ranks, step, model, patience):
+    """The trace function stands for a signal handler, which can run before any line."""
+    patience(60_000)
+    check(step, model)
+    lines = set()
+
+    def handler(frame, event, _):
+        if frame.f_code.co_name in ("_mail", "write", "ring"):
+            if (line := (frame.f_code, frame.f_lineno)) not in lines:
+                lines.add(line)
+                ranks.thread.start(ranks.thread.fleet.measure).result(timeout=60)
+            return handler
+
+    before = sys.gettrace()
+    sys.settrace(handler)
+    try:
+        for _ in range(30):
+            check(step, model)
+    finally:
+        sys.settrace(before)
+    assert "ring" in {code.co_name for code, _ in lines}
+
+
+def test_sleep_does_not_fail_a_call_that_came_before_it(ranks, step, model, monkeypatch):
+    check(step, model)
+    monkeypatch.setattr(mailbox.Mailbox, "wait", lambda _: bool(ranks.sleep()))
+    try:
+        check(step, model)
+    finally:
+        ranks.wake()
+    monkeypatch.undo()
+    check(step, model)
+
+
+def test_replicas_take_turns_whichever_way_calls_go(device):
+    with Orchestrator(nn.ReLU(), dp=2, device=device) as ranks:
+        step, order = ranks.capture((x := torch.ones(8),)), []
+        for number in range(9):
+            step(x) if number % 3 else step.submit(x).result()
+            lanes = ranks.thread.fleet.router.lanes
+            order.append(lanes[0].last_ticket > lanes[1].last_ticket)
+        assert all(one != other for one, other in pairwise(order))
 
 
 def test_bad_input_is_an_error_of_that_call_alone(ranks, model):

@@ -22,9 +22,15 @@ class Letter:
 
     call: m.Call
     inputs: list[Tensor]
+    firsts: tuple[int, ...]
+    """For each input, the first place where the caller gave that very tensor."""
     bucket: Bucket | None = None
     replay: Callable[[], None] | None = None
     """Of that bucket, from the inputs to the reply."""
+
+    def copies(self) -> list[Tensor]:
+        own = {first: self.inputs[first].clone() for first in set(self.firsts)}
+        return [own[first] for first in self.firsts]
 
 
 class Inbox:
@@ -36,20 +42,26 @@ class Inbox:
         self._leads = tp_rank == 0
         self._letters: dict[bytes, Letter] = {}
         self._answer = m.Answer(0, DELIVERED)
+        self.forget()
 
     def close(self) -> None:
         os.close(self.bell)
         os.close(self._replies)
+
+    def forget(self) -> None:
+        """Letters hold on to their buckets' programs."""
+        self._letters.clear()
+        self.letter = Letter(m.Call(0, None, None), [], ())
 
     def take(self) -> m.Call:
         os.read(self.bell, 1)
         label = self._memory.label(LETTER)
         if label not in self._letters:
             if len(self._letters) >= MOST_LABELS:
-                self._letters.clear()
-            program, bucket, forms = pickle.loads(label)
+                self.forget()
+            program, bucket, forms, firsts = pickle.loads(label)
             self._letters[label] = Letter(
-                m.Call(program, bucket, None), self._memory.tensors(LETTER, label, forms) or []
+                m.Call(program, bucket, None), self._memory.tensors(LETTER, label, forms) or [], firsts
             )
         self.letter = self._letters[label]
         return self.letter.call

@@ -85,7 +85,7 @@ class Resident:
         if inbox and bucket and self._steps.only_replays(bucket) and inbox.replay(bucket):
             self._group.synchronize()
             return DELIVERED
-        given = [tensor.clone() for tensor in inbox.letter.inputs] if inbox else wire.loads(command.payload or b"")
+        given = inbox.letter.copies() if inbox else wire.loads(command.payload or b"")
         outcome = self._steps.run(command.program, command.bucket, given)
         self._group.synchronize()
         ran_python = bucket is None or bucket.plan.mode != "full" or outcome.miss is not None

@@ -172,6 +172,8 @@ class Worker:
                     self._journal.describe(**about.model(self._resident.model))
                 return self._resident.loaded
             case _:
+                if self._inbox and isinstance(command, m.Drop):
+                    self._inbox.forget()
                 return self._resident.carry_out(command)
         return None
 
