@@ -259,6 +259,23 @@ def test_generated_modules_and_shapes_match_eager(device, seed):
         assert hits(step) >= 14
 
 
+def test_a_model_may_be_the_first_to_import_the_compiler():
+    code = """if True:
+        import sys, torch, orchestrator
+        graphs = []
+        def function(x):
+            return torch.compile(lambda x: x.sin() * 2, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+        x, compile = torch.randn(4), torch.compile
+        assert "torch._dynamo" not in sys.modules
+        step = orchestrator.capture(function, (x,), strict=True)
+        before = len(graphs)
+        torch.testing.assert_close(step(x), x.sin() * 2)
+        assert torch.compile is compile and len(graphs) == before <= 1 and step.buckets[0].hits == 1
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "dynamo" not in done.stderr, done.stderr
+
+
 def test_a_layer_that_the_user_has_compiled_is_recorded_as_written(device):
     graphs = []
     layer = torch.compile(nn.Linear(4, 4).to(device), backend=lambda graph, inputs: graphs.append(graph) or graph)

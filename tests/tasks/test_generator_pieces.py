@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from orchestrator import Generator, eager_on_graph
+from orchestrator import CaptureWarning, Generator, eager_on_graph
 from support import assert_same_logits, random_prompts, tiny
 
 SIZES = {"max_batch": 4, "max_prefill_tokens": 32}
@@ -51,3 +51,14 @@ def test_split_points_and_compilation(device, family, options, segments):
         counts = generator.ranks.apply(lambda _: dict(torch._dynamo.utils.counters["stats"]))["rank_0"]
         # Compiled for each layer or each bucket, the pieces around attention would be at least eight.
         assert 0 < counts["unique_graphs"] < 8 if "compile" in options else not counts
+
+
+def test_eager_experts_become_breaks_in_every_bucket(device):
+    model = tiny("mixtral", num_local_experts=4)
+    model.set_experts_implementation("eager")
+    with pytest.warns(CaptureWarning, match="nonzero"):
+        generator = Generator(model, device=device, **SIZES)
+    with generator:
+        assert {(bucket.mode, bucket.segments) for bucket in generator.buckets} == {("breakable", 3)}
+        assert_same_logits(generator, model, random_prompts(7, 50))
+        assert generator.ranks.report().generation.replayed_share == 1

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
+from .tape import is_ordinary
 
 _PLAIN = {bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, types.NoneType}
 _UNSET: Any = object()
@@ -288,9 +289,7 @@ def _is_slot(value: Any) -> bool:
 
 
 def has_address(tensor: Tensor) -> bool:
-    wrapped = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    unusual = wrapped or nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_nested
-    return not unusual and tensor.layout == torch.strided
+    return not nn.parameter.is_lazy(tensor) and is_ordinary(tensor) and not tensor.is_meta
 
 
 @functools.cache

@@ -2,22 +2,40 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from .. import compat
+from ..patching import override
 from ..protocol.messages import Axis
 from ..protocol.votes import Shape
 from .compiling import Pieces
 
 
-def uncompiled() -> AbstractContextManager[Any]:
+@contextmanager
+def uncompiled() -> Iterator[None]:
     """Within this, the user's compiled functions run as written. Otherwise the compiler would trace our modes."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with ExitStack() as stack:
+        # Setting the stance imports the compiler, which takes a second, so it waits until something is compiled.
+        def first_compile(*args: Any, **kwargs: Any) -> Any:
+            if torch.compile is not first_compile:  # The model has kept a reference.
+                return torch.compile(*args, **kwargs)
+            stack.close()
+            with compat.unrecorded():
+                compiled = torch.compile(*args, **kwargs)  # First, so that an enclosing block sets its stance first.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            return compiled
+
+        imported = "torch._dynamo" in sys.modules
+        stack.enter_context(
+            torch.compiler.set_stance("force_eager") if imported else override(torch, "compile", first_compile)
+        )
+        yield
 
 
 @dataclass

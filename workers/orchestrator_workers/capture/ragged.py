@@ -8,7 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from .. import compat
 from .recorder import shape_depends_on_values
-from .tape import leaves
+from .tape import is_dense, leaves
 
 
 class Ragged(compat.DispatchMode):
@@ -18,8 +18,7 @@ class Ragged(compat.DispatchMode):
 
     def lengths(self, value: Any) -> set[int]:
         """The sizes in this tensor's shape that came from counting values."""
-        dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
-        return self._lengths.get(value.untyped_storage(), set()).intersection(value.shape) if dense else set()
+        return self._lengths.get(value.untyped_storage(), set()).intersection(value.shape) if is_dense(value) else set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -30,7 +29,7 @@ class Ragged(compat.DispatchMode):
         )
         fixed = {size for value in given for size in value.shape if size not in self.lengths(value)}
         for value in leaves(result) if counts or inherited else ():
-            if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested and not op.is_view:
+            if is_dense(value) and not op.is_view:
                 # A size that a fixed argument has too may be that one, so it is not held against the result.
                 self._lengths[value.untyped_storage()] = set(value.shape[:1] if counts else inherited) - fixed - {1}
         return result

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from .. import compat
 from ..patching import override
 from ..protocol.errors import OrchestratorError, source_line
-from .tape import Site, Tape, leaves, written_by
+from .tape import Site, Tape, is_ordinary, leaves, written_by
 
 aten = torch.ops.aten
 _NOWHERE = Site()
@@ -243,9 +243,7 @@ def _key(value: Any) -> int | None:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    wrapped = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    unusual = wrapped or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return tensor.layout == torch.strided and not unusual
+    return is_ordinary(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
 def shape_depends_on_values(op: Any, args: Any, kwargs: Any, device: torch.device) -> bool:

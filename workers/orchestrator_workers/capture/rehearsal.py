@@ -177,23 +177,21 @@ def choose_breaks(runner: Runner, sites: Sequence[Site], variants: Iterable[Sequ
         with ragged:
             return [runner.call(inputs)]
 
-    def note(name: str, result: Any) -> None:
+    def note(name: str, module: Any, arguments: Any, result: Any) -> None:
         spec, tensors = tree.flatten(result)
         forms[name][-1].append(
             _is_fixed(spec) and not any(map(ragged.lengths, tensors)) and (spec, [tensor.shape for tensor in tensors])
         )
 
-    with ExitStack() as hooks:
-        for name in forms:
-            hook = runner.program.modules[name].register_forward_hook(lambda _, __, out, name=name: note(name, out))  # type: ignore[misc]
-            hooks.callback(hook.remove)
-        for inputs in variants:
-            for runs in forms.values():
+    for inputs in variants:  # Making one may run the model too, which the hooks must not see.
+        with ExitStack() as hooks:
+            for name, runs in forms.items():
                 runs.append([])
+                hooks.enter_context(runner.program.modules[name].register_forward_hook(partial(note, name)))
             if runner.group.attempt(partial(run, inputs)) is None:
                 for runs in forms.values():
                     runs.pop()
-            runner.checkpoint.restore_tensors()
+        runner.checkpoint.restore_tensors()
 
     def fits(name: str) -> bool:
         return (

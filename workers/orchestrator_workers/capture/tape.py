@@ -3,12 +3,22 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .. import compat
+
+
+def is_dense(value: Any) -> TypeGuard[Tensor]:
+    """Whether it is a tensor that a shape and strides describe."""
+    return isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Dense, and no wrapper around other tensors."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and is_dense(tensor)
 
 
 class Window(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import compat
 from ..parallel.group import Group
-from .tape import leaves
+from .tape import is_dense, leaves
 
 TOLERANCE = 4
 """How many times eager's own rounding error a result may be off."""
@@ -76,8 +76,7 @@ class Jitter(compat.DispatchMode):
         result = op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__
         first: Any = next(leaves(result), None)
-        dense = isinstance(first, Tensor) and first.layout == torch.strided and not first.is_nested
-        if dense and any(word in name for word in _SUMS) and first.is_floating_point():
+        if is_dense(first) and any(word in name for word in _SUMS) and first.is_floating_point():
             if first.device not in self._generators:
                 self._generators[first.device] = torch.Generator(first.device).manual_seed(0)
             noise = torch.rand(first.shape, generator=self._generators[first.device], device=first.device)
