@@ -9,6 +9,7 @@ from .capture.bucket import Bucket
 from .capture.engine import Engine
 from .capture.module import Example, ModuleProgram
 from .capture.serving import replay_or_run
+from .fusion.dense import DenseAttention
 from .fusion.encoder import EncoderFusion, has_kernels
 from .fusion.rewrite import Fusion
 from .protocol import tree
@@ -42,7 +43,7 @@ class Steps:
         program.check = self._check
         if spec.fuse and not spec.compile and self._engine.device.type == "cpu":
             self.fusion.fuse_linear_layers(program.modules.values())
-            program.optimisations += [self.fusion.applied] if self.fusion else []
+            program.optimisations += [self.fusion.applied, DenseAttention] if self.fusion else []
         if spec.fuse and not spec.compile and self._engine.group.size == 1 and has_kernels(self._engine.device):
             encoders = EncoderFusion(program)
             program.optimisations += [encoders.applied] if encoders.layers else []
