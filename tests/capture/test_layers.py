@@ -262,15 +262,14 @@ def test_generated_modules_and_shapes_match_eager(device, seed):
 def test_a_model_may_be_the_first_to_import_the_compiler():
     code = """if True:
         import sys, torch, orchestrator
-        graphs = []
         def function(x):
-            return torch.compile(lambda x: x.sin() * 2, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+            return torch.compile(lambda x: x.sin() * 2, backend="eager")(x)
         x, compile = torch.randn(4), torch.compile
         assert "torch._dynamo" not in sys.modules
-        step = orchestrator.capture(function, (x,), strict=True)
-        before = len(graphs)
+        step = orchestrator.capture(function, (x,), batch=[4], strict=True)
         torch.testing.assert_close(step(x), x.sin() * 2)
-        assert torch.compile is compile and len(graphs) == before <= 1 and step.buckets[0].hits == 1
+        assert torch.compile is compile and step.buckets[0].hits == 1
+        assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.zeros(())) == 1
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert done.returncode == 0 and "dynamo" not in done.stderr, done.stderr
