@@ -176,6 +176,8 @@ def _runs(root: Path) -> dict[str, list[str]]:
             ranks.setdefault(run, []).append(name)
     if not ranks:
         hint = f" Give its parent, with --rank {root.name}." if _RANK.fullmatch(root.name) else ""
+        if inside := sorted({str(folder.parent) for folder in root.glob("*/rank_*")}):
+            hint = f" Give one of: {' '.join(inside)}"
         raise UsageError(f"{root} holds no debug dump: it has no rank_* folder with a run in it.{hint}")
     return dict(sorted(ranks.items()))
 

@@ -60,6 +60,10 @@ def test_an_empty_record_is_not_a_healthy_run(dump):
     assert found(dump) == [("damaged", "rank_0", ""), ("damaged", "rank_1", "")]
 
 
+def test_a_folder_of_dumps_names_them(dump, capsys):
+    assert inspected(dump.parent)[0] == 2 and str(dump) in capsys.readouterr().err.partition("Give one of: ")[2]
+
+
 def test_any_file_may_be_cut_anywhere_or_lost(dump):
     words = ["--rank", "rank_0", "--compare", STORED, "--html", dump / "page", "--trace", dump / "trace"]
     for path in [path for path in dump.rglob("*") if path.is_file()]:

@@ -14,6 +14,7 @@ from culprits import events, inspected, overview
 from faults import wait_for
 from orchestrator import CaptureWarning, DumpWarning, Orchestrator, UsageError, capture
 from orchestrator.dumps.writer import VARIABLE, Dump
+from orchestrator_workers.dumping.last_line import LastLine, Tracer, parse
 from orchestrator_workers.protocol.grid import Rank
 from orchestrator_workers.protocol.records import Event
 from orchestrator_workers.protocol.redaction import plain_settings, without_secrets, without_values
@@ -84,6 +85,16 @@ def test_a_replay_runs_none_of_the_dumps_code(tmp_path):
     assert __file__ in files and not [
         file for file in files - {__file__} if "/dump" in file.rpartition("orchestrator")[2]
     ]
+
+
+def test_a_dataclass_is_not_taken_for_the_models_last_line(monkeypatch):
+    owner = LastLine()
+    for name, value in owner.environment.items():
+        monkeypatch.setenv(name, value)
+    with Tracer().following():
+        Reader.forward(None, X)
+        Rank()
+    assert parse(owner.take())[0] == f"{__file__}:{Reader.forward.__code__.co_firstlineno + 1}"
 
 
 def test_compiled_pieces_and_cuda_graphs_are_kept(tmp_path, device):

@@ -68,6 +68,12 @@ def code_at(where: str) -> str:
     return without_secrets(linecache.getline(file, int(line)).strip())[:200] if line.isdecimal() else ""
 
 
+def _is_model(code: CodeType) -> bool:
+    """The methods that Python writes for dataclasses and named tuples, ours included, come from "<string>"."""
+    generated = code.co_filename == "<string>" and code.co_name.startswith(("__", "<lambda>"))
+    return not generated and is_model_file(code.co_filename)
+
+
 @functools.cache
 def _note(file: str, line: int) -> bytes:
     return _RUNNING + f"{file}:{line}".encode(errors="replace")[2 - mmap.PAGESIZE :] + b"\0"
@@ -104,10 +110,10 @@ class Tracer:
             if found and code.co_filename.endswith(WORKER_FILE):  # What started the worker is not the model.
                 self._write(_SEEN + found[1:])
                 return
-            found = found or (_note(code.co_filename, line) if is_model_file(code.co_filename) else None)
+            found = found or (_note(code.co_filename, line) if _is_model(code) else None)
 
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
-        return self._moved if is_model_file(frame.f_code.co_filename) else None
+        return self._moved if _is_model(frame.f_code) else None
 
     def _moved(self, frame: FrameType | None, event: str, argument: Any) -> Any:
         if event == "return" and frame:  # The rest of the caller's line comes next, and has no event of its own.
