@@ -115,6 +115,15 @@ def test_a_branch_on_a_size_of_one_is_compiled_for_that_size(device, compiler):
     assert all(bucket.optimised for bucket in step.buckets) and not step.misses
 
 
+def test_a_slice_that_is_longer_than_one_row_is_compiled_for_that_size(device, compiler):
+    def function(x):
+        return x[:2].sum(0) + x.sin()
+
+    step = capture(function, (torch.randn(4, 8, device=device),), batch=[1, 4], compile=True, strict=True)
+    torch.testing.assert_close(step(x := torch.randn(1, 8, device=device)), function(x))
+    assert all(bucket.optimised for bucket in step.buckets) and not step.misses
+
+
 @pytest.mark.parametrize("split_at", ["*.act", "Softplus", "aten::softplus", "tests::halve"])
 def test_split_points_are_breaks_without_compiling_too(device, split_at):
     module = blocks().to(device)

@@ -124,6 +124,9 @@ def two_runs(tmp_path_factory):
             ranks.capture((X,), method=method)
         with pytest.raises(CaptureError, match=r"rank_0: a break differs between ranks: the break .*clone"):
             ranks.capture((X,), method="lone_break", strict=True)
+        os.rmdir(f"{model.folder}/extra_collective")
+        with pytest.raises(CaptureError, match=rf"rank_0: collective 2 differs.*{line_of('extra_collective')}"):
+            ranks.capture((X,), method="extra_collective", strict=True)
         assert ranks.capture((X,), method="lone_break", mode="eager")(X).shape == X.shape
     first = {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
     with Orchestrator(model, tp=2, tp_plan=PLAN, device="cpu", debug_dump_path=str(path)) as ranks:

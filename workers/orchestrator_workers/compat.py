@@ -4,6 +4,8 @@
 
 import contextlib
 import functools
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -101,18 +103,34 @@ def compiler_settings(never_traced: Iterable[Any]) -> Iterator[None]:
 def admit_size_one(graph: torch.fx.GraphModule, inputs: list[Any]) -> None:
     """Let a compiled piece serve sizes of 1, which the compiler would trace again. Call it before guards are made.
 
-    A size that the model's Python asked about, or that may be squeezed away, is left as it is.
+    A size that the model's Python asked about, or that may be squeezed or sliced away, is left as it is.
     """
     from torch.utils._sympy.value_ranges import ValueRanges
 
     if any("squeeze" in (name := str(node.target)) and "unsqueeze" not in name for node in graph.graph.nodes):
         return
+    sliced = set().union(*map(_sizes_sliced_away, graph.graph.nodes))
     for shapes in {size.node.shape_env for size in inputs if isinstance(size, torch.SymInt)}:
         asked = [shapes.replace(question) for question in vars(shapes).get(_ASKED, ())]
         for symbol, bounds in list(shapes.var_to_range.items()):
             alike = all(q.subs(symbol, 1) == q.subs(symbol, 2) for q in asked if symbol in q.free_symbols)
-            if bounds.lower == 2 < bounds.upper and alike:
+            if bounds.lower == 2 < bounds.upper and alike and symbol not in sliced:
                 shapes.var_to_range[symbol] = ValueRanges(1, bounds.upper)
+
+
+def _sizes_sliced_away(node: torch.fx.Node) -> set[Any]:
+    """`x[:2]` is traced as two rows, and with one row its kernel would read past the end."""
+    if node.target not in (operator.getitem, operator.setitem) or not isinstance(node.args[0], torch.fx.Node):
+        return set()
+    whole, index = node.args[0].meta.get("example_value"), node.args[1]
+    parts = [part for part in (index if isinstance(index, tuple) else (index,)) if isinstance(part, slice)]
+    if not isinstance(whole, torch.Tensor) or not any(type(n) is int for p in parts for n in (p.start, p.stop)):
+        return set()
+    before, after = (
+        Counter(size.node.expr for size in getattr(value, "shape", ()) if isinstance(size, torch.SymInt))
+        for value in (whole, node.meta.get("example_value"))
+    )
+    return {symbol for size in before - after for symbol in size.free_symbols}
 
 
 def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

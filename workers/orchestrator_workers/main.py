@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import importlib
+import multiprocessing
 import os
 import signal
 import socket
@@ -72,6 +73,9 @@ def main(
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
         os.environ.pop(name, None)
     os.environ.update(environment)
+    # Under "spawn", a lock such as tqdm's is a named semaphore, which a rank's abrupt exit would leak. A rank is a
+    # daemon and so starts no such process: the method decides nothing else.
+    multiprocessing.set_start_method("fork", force=True)
     monitor = Monitor(control)
     code = 1
     try:

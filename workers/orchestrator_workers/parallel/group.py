@@ -177,7 +177,9 @@ class Group:
             return
         if self._stopped:  # The model swallowed the first error, and the peers have left.
             raise PeerFailed("the ranks of this replica have already parted")
-        call = Collective(signature, source_line(traceback.walk_stack(sys._getframe())) if collective else "")
+        stack = list(traceback.walk_stack(sys._getframe())) if collective else []
+        by_plan = any(frame.f_code.co_filename.endswith("_workers/parallel/shard.py") for frame, _ in stack)
+        call = Collective(signature, source_line(stack), by_plan=by_plan)
         count = len(self._calls)
         if collective:
             self._calls.append(call)
