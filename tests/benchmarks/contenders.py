@@ -36,8 +36,12 @@ def shortfall(model, prompts, made):
 def ours(layout, options):
     """Like the others, gives `generate(prompts, counts)`, a check of what it made, and a note on the start."""
     tp, dp = map(int, layout.split("x"))
-    given = {"random_weights": is_shape(options.model), "cache_tokens": options.cache_tokens}
-    with Generator(options.model, tp=tp, dp=dp, dtype="bfloat16", strict=True, **given) as generator:
+    given = {"random_weights": is_shape(options.model), "cache_tokens": options.cache_tokens, "spare": False}
+    start, starts_s = partial(Generator, options.model, tp=tp, dp=dp, dtype="bfloat16", strict=True, **given), []
+    if options.restart:
+        with start() as generator:
+            starts_s.append(generator.ranks.report().ranks[0].capture_s)
+    with start() as generator:
 
         def generate(prompts, counts, **settings):
             return [
@@ -49,7 +53,8 @@ def ours(layout, options):
             return max(generator.ranks.apply(partial(shortfall, prompts=prompts, made=made)).values())
 
         rank = generator.ranks.report().ranks[0]
-        yield generate, check, f"{rank.capture_s:.1f} s from loaded weights to {rank.graphs} verified graphs"
+        times = ", then ".join(f"{seconds:.1f} s" for seconds in (*starts_s, rank.capture_s))
+        yield generate, check, f"{times} from loaded weights to {rank.graphs} verified graphs"
 
 
 def load(options):

@@ -11,6 +11,7 @@ import argparse
 import multiprocessing
 import random
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
@@ -45,8 +46,13 @@ def timed(run, most_s=0.0):
     return statistics.median(seconds), result
 
 
+def share(*given):
+    global turn, all_warm
+    turn, all_warm = given
+
+
 @torch.no_grad()
-def compete(contender, whole, options, turn, all_warm):
+def compete(name, contender, options):
     """On a GPU's host all warm up at once, since compiling needs one core. They are timed one at a time."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -57,13 +63,11 @@ def compete(contender, whole, options, turn, all_warm):
             stack.enter_context(nullcontext() if ON_GPU else turn)
             generate, check, note = stack.enter_context(contender(options))
             calls = {work: partial(generate, **SAMPLING) if "sampled" in work else generate for work in works}
-            # A compiled batch must meet its real size. The others are warm after a few tokens.
-            first_s = {
-                work: timed(
-                    partial(calls[work], prompts, counts if whole and "mixed" not in work else [4] * len(counts))
-                )[0]
-                for work, (prompts, counts) in works.items()
-            }
+            first_s = {}
+            for work, (prompts, counts) in works.items():
+                # A peer's graphs must meet their real size. The others are warm after a few tokens.
+                whole = name.endswith(("compile", "graphs")) and "mixed" not in work
+                first_s[work], _ = timed(partial(calls[work], prompts, counts if whole else [4] * len(counts)))
         finally:
             if ON_GPU:
                 all_warm.wait()
@@ -76,6 +80,7 @@ def compete(contender, whole, options, turn, all_warm):
             worst = check(prompts, made) if made and "sampled" not in work else 0
             assert worst < 0.5, f"a token is {worst:.2f} deviations below eager's best"
             rows[work] = first_s[work], seconds, parts_s, made is not None
+            print(f"{name}, {Path(options.model).name}, {work}: {seconds:.4f} s {parts_s} {note}", file=sys.stderr)
     return note, rows
 
 
@@ -100,42 +105,12 @@ def decode_bytes(source, prompts, counts):
     return 2 * ((model.num_parameters() - looked_up) * (max(counts) - 1) + token * cached)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=str(SHAPE) if ON_GPU else "HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--work", nargs="+", default=["1x128x128"])
-    parser.add_argument("--layouts", nargs="+", default=["1x1"], help="tp x dp")
-    parser.add_argument("--peers", nargs="*", default=["eager", "compile"], choices=PEERS)
-    parser.add_argument("--alone", nargs="+", default=[], help="more work, for Generator alone")
-    parser.add_argument("--cache-tokens", type=int, help="for Generator and for continuous batching")
-    parser.add_argument("--patience-s", type=float, default=12, help="for continuous batching")
-    options = parser.parse_args()
-    # Each compiled shape gets a process, so that it starts cold and is compiled for that shape alone.
-    entries = [
-        (f"Generator {layout}", partial(ours, layout), options.work + options.alone) for layout in options.layouts
-    ]
-    for peer in options.peers:
-        works = [work for work in options.work if "mixed" not in work or "batching" in peer]
-        shares = [[work] for work in works] if peer == "compile" else [works]
-        entries += [(f"transformers {peer}", PEERS[peer], share) for share in shares]
-    bandwidth, context = copy_bandwidth(), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(entries), context) as pool:
-        shared = manager.Lock(), manager.Barrier(len(entries))
-        runs = [
-            (name, pool.submit(compete, contender, "compile" in name or "graphs" in name, own, *shared))
-            for name, contender, works in entries
-            for own in [argparse.Namespace(**vars(options) | {"work": works})]
-        ]
-        for name, run in runs:
-            if run.exception():
-                print(f"{name} failed: {run.exception()!r}")
-        results = [(name, *run.result()) for name, run in runs if not run.exception()]
-
+def show(model, works, results, bandwidth):
     machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU cores"
-    print(f"{options.model} on {machine}, which copies {bandwidth / 1e9:.0f} GB/s")
+    print(f"{model} on {machine}, which copies {bandwidth / 1e9:.0f} GB/s")
     print(*(f"{name}: {note}" for name, note, _ in results if note), sep="\n")
     print(f"{'':<47} first s  ms a step   tokens/s  x best peer  prompt ms  decode of bandwidth")
-    for work in options.work + options.alone:
+    for work in works:
         rows, (prompts, counts) = {name: own[work] for name, _, own in results if work in own}, requests_of(work)
         best_s = min((row[1] for name, row in rows.items() if name.startswith("transformers")), default=float("nan"))
         for name, (first_s, seconds, parts_s, finished) in rows.items():
@@ -143,11 +118,45 @@ def main():
             line += f" {sum(counts) / seconds:>10.0f} {best_s / seconds:>12.2f}"
             if parts_s:  # The second halves of the outputs have no prompt's work in them.
                 prompt_s, half_s = parts_s
-                whole, half = (decode_bytes(options.model, prompts, [n // by for n in counts]) for by in (1, 2))
-                share = (whole - half) / (seconds - half_s) / bandwidth
-                line += f" {prompt_s * 1e3:>10.1f} {share:>20.0%}"
+                whole, half = (decode_bytes(model, prompts, [n // by for n in counts]) for by in (1, 2))
+                line += f" {prompt_s * 1e3:>10.1f} {(whole - half) / (seconds - half_s) / bandwidth:>20.0%}"
             print(line if finished else f"{line}  (not finished, so slower than this)")
-    assert len(results) == len(entries)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=str(SHAPE) if ON_GPU else "HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--work", nargs="+", default=["1x128x128"])
+    parser.add_argument("--layouts", nargs="+", default=["1x1"], help="tp x dp")
+    parser.add_argument("--peers", nargs="*", default=["eager", "compile"], choices=PEERS)
+    parser.add_argument("--alone", nargs="+", default=[], help="more work, for Generator alone")
+    parser.add_argument("--also", nargs="+", metavar="X", help="another model and its work, for Generator alone")
+    parser.add_argument("--restart", action="store_true", help="also time a second start, with the caches warm")
+    parser.add_argument("--cache-tokens", type=int, help="for Generator and for continuous batching")
+    parser.add_argument("--patience-s", type=float, default=12, help="for continuous batching")
+    options, entries = parser.parse_args(), []
+
+    def enter(name, contender, work, **changes):
+        entries.append((name, contender, argparse.Namespace(**vars(options) | {"work": work} | changes)))
+
+    for layout in options.layouts:
+        enter(f"Generator {layout}", partial(ours, layout), options.work + options.alone)
+    for peer in options.peers:
+        works = [work for work in options.work if "mixed" not in work or "batching" in peer]
+        # Each compiled shape gets a process, so that it starts cold and is compiled for that shape alone.
+        for own in [[work] for work in works] if peer == "compile" else [works]:
+            enter(f"transformers {peer}", PEERS[peer], own)
+    if options.also:
+        enter("Generator 1x1", partial(ours, "1x1"), options.also[1:], model=options.also[0], restart=False)
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(len(entries), context, share, (context.Lock(), context.Barrier(len(entries)))) as pool:
+        runs = [(name, own, pool.submit(compete, name, contender, own)) for name, contender, own in entries]
+    bandwidth = copy_bandwidth()
+    for model, works in {own.model: own.work for _, own, _ in reversed(runs)}.items():
+        done = [(name, *run.result()) for name, own, run in runs if own.model == model and not run.exception()]
+        show(model, works, done, bandwidth)
+    for _, _, run in runs:
+        run.result()
 
 
 if __name__ == "__main__":
