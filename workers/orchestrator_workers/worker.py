@@ -15,8 +15,8 @@ from .capture.engine import Engine
 from .dumping import about
 from .dumping.commands import CommandJournal
 from .inbox import Inbox
-from .main import Monitor
 from .models.loading import seed_everything
+from .monitor import Monitor
 from .parallel import collectives
 from .parallel.group import Group
 from .protocol import messages as m
