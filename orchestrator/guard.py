@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from orchestrator_workers import fingerprint
+from orchestrator_workers import fingerprint, releases
 from orchestrator_workers.fingerprint import Fingerprint, Identify
 from orchestrator_workers.protocol.errors import RankError
 from orchestrator_workers.protocol.messages import Source
@@ -40,7 +40,7 @@ class Guard:
     def __init__(self, source: Source) -> None:
         self._source, self._own = source, fingerprint.take(source)
         self._admitted: dict[str, Fingerprint] = {}
-        fingerprint.require_torch(self._own["torch"])
+        releases.require_torch(self._own["torch"])
 
     def weights_updated(self) -> None:
         """The update may have been saved over the model's folder, which a new rank then loads."""

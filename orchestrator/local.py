@@ -15,12 +15,12 @@ from orchestrator_workers.capture.engine import Engine
 from orchestrator_workers.capture.module import positional_names
 from orchestrator_workers.dumping import about
 from orchestrator_workers.dumping.journal import Journal
+from orchestrator_workers.outcome import Outcome
 from orchestrator_workers.parallel.group import Group
 from orchestrator_workers.protocol import tree
 from orchestrator_workers.protocol.errors import UsageError
 from orchestrator_workers.protocol.grid import Rank
 from orchestrator_workers.protocol.messages import ModuleSpec, Place
-from orchestrator_workers.protocol.results import Outcome
 from orchestrator_workers.protocol.votes import Phase, Shape
 from orchestrator_workers.steps import Steps
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from orchestrator_workers.outcome import Outcome
 from orchestrator_workers.protocol import messages as m
 from orchestrator_workers.protocol import tree, wire
 from orchestrator_workers.protocol.errors import UsageError
-from orchestrator_workers.protocol.results import Outcome
 from orchestrator_workers.protocol.votes import Shape
 
 from .captured import Captured

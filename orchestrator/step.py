@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator_workers.capture.module import Autocast, Example
+from orchestrator_workers.outcome import Outcome
 from orchestrator_workers.protocol import tree
 from orchestrator_workers.protocol.errors import OrchestratorError, UsageError
 from orchestrator_workers.protocol.messages import ModuleSpec
-from orchestrator_workers.protocol.results import Outcome
 from orchestrator_workers.protocol.votes import Shape
 
 from . import arguments

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.health import extensions, machine
-from orchestrator_workers import fingerprint
+from orchestrator_workers import releases
 
 ROOT = Path(__file__).parents[1]
 
@@ -74,7 +74,7 @@ def test_the_driver_must_know_the_major_version_of_cuda():
 
 def test_the_oldest_versions_are_those_that_the_package_asks_for():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {f"torch>={fingerprint.OLDEST_TORCH}", f"transformers>={machine.OLDEST_TRANSFORMERS}"} <= set(listed)
+    assert {f"torch>={releases.OLDEST_TORCH}", f"transformers>={machine.OLDEST_TRANSFORMERS}"} <= set(listed)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import orchestrator_workers
 from culprits import overview
 from orchestrator import Orchestrator, RankError, UsageError
 from orchestrator.guard import mismatch
-from orchestrator_workers import fingerprint
+from orchestrator_workers import fingerprint, releases
 from orchestrator_workers.protocol.messages import Pretrained
 
 OWN = {"orchestrator": "0.1.0 (aaaa)", "torch": "2.13.0+cpu", "transformers": "5.27.1", "model revision": "abc"}
@@ -81,12 +81,12 @@ def test_other_code_under_the_same_version_number_is_another_product(tmp_path):
     copy = shutil.copytree(Path(orchestrator_workers.__file__).parent, tmp_path / "orchestrator_workers")
 
     def product():
-        program = "from orchestrator_workers.fingerprint import product; print(product())"
+        program = "from orchestrator_workers.releases import product; print(product())"
         return subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).strip()
 
-    assert product() == fingerprint.product()
+    assert product() == releases.product()
     (copy / "patch.py").write_text("edited = True\n")
-    assert product() != fingerprint.product()
+    assert product() != releases.product()
 
 
 def test_an_old_torch_is_refused_by_name(monkeypatch):

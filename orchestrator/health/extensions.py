@@ -6,7 +6,7 @@ from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 
-from orchestrator_workers import fingerprint
+from orchestrator_workers import releases
 
 from .check import OK, PROBLEM, SKIPPED, WARNING, Check, attempt
 
@@ -39,7 +39,7 @@ def checks(named: Sequence[str]) -> Iterator[Check]:
 def _audit(name: str) -> Check:
     import torch_abi_audit
 
-    report, own = torch_abi_audit.inspect_package(name), fingerprint.installed("torch")
+    report, own = torch_abi_audit.inspect_package(name), releases.installed("torch")
     outcome = partial(Check, f"extension {name}")
     if report.torch_verdict == "error":
         raise OSError(report.error or next(e.error for e in (*report.extensions, *report.bundled_libs) if e.error))
@@ -50,7 +50,7 @@ def _audit(name: str) -> Check:
         f"it needs torch {least} or later"
         + ", perhaps a newer one than the audit knows" * report.has_unknown_shim_symbols
     )
-    if least and fingerprint.release(least) > fingerprint.release(own):
+    if least and releases.release(least) > releases.release(own):
         return outcome(PROBLEM, f"{needs}, and this is {own}", "Upgrade torch, or install an older build of it.")
     if report.torch_verdict == "torch-stable":
         return outcome(OK, f"it keeps to the stable ABI; {needs}" if least else "it keeps to the stable ABI")

@@ -8,17 +8,17 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator_workers import fingerprint
+from orchestrator_workers import releases
 
 from .check import OK, PROBLEM, SKIPPED, WARNING, Check, attempt
 
 OLDEST_TRANSFORMERS = "5.17"
 _NCCL_SHARED_BYTES = 1 << 30
-_REINSTALL = f"Install torch again: pip install --force-reinstall 'torch>={fingerprint.OLDEST_TORCH}'"
+_REINSTALL = f"Install torch again: pip install --force-reinstall 'torch>={releases.OLDEST_TORCH}'"
 
 
 def checks() -> Iterator[Check]:
-    yield Check("orchestrator", OK, fingerprint.product())
+    yield Check("orchestrator", OK, releases.product())
     yield (library := attempt("torch", _REINSTALL, _torch))
     yield attempt("transformers", "Install it again: pip install --force-reinstall transformers", _transformers)
     if library.state != OK:
@@ -41,15 +41,15 @@ def checks() -> Iterator[Check]:
 def _torch() -> Check | str:
     import torch
 
-    if fingerprint.release(torch.__version__) < fingerprint.release(fingerprint.OLDEST_TORCH):
-        return _too_old("torch", torch.__version__, fingerprint.OLDEST_TORCH)
+    if releases.release(torch.__version__) < releases.release(releases.OLDEST_TORCH):
+        return _too_old("torch", torch.__version__, releases.OLDEST_TORCH)
     return str(torch.__version__)
 
 
 def _transformers() -> Check | str:
     import transformers
 
-    if fingerprint.release(transformers.__version__) < fingerprint.release(OLDEST_TRANSFORMERS):
+    if releases.release(transformers.__version__) < releases.release(OLDEST_TRANSFORMERS):
         return _too_old("transformers", transformers.__version__, OLDEST_TRANSFORMERS)
     return transformers.__version__
 
@@ -73,7 +73,7 @@ def judge_driver(driver: tuple[int, int] | None, built_for: str | None) -> Check
     if driver is None:
         return Check("driver", SKIPPED, "no NVIDIA driver is installed")
     supports = f"it supports CUDA {driver[0]}.{driver[1]}"
-    if built_for and driver[0] < fingerprint.release(built_for)[0]:
+    if built_for and driver[0] < releases.release(built_for)[0]:
         advice = f"Update the NVIDIA driver, or install a build of torch for CUDA {driver[0]}."
         return Check("driver", PROBLEM, f"{supports}, and torch was built for CUDA {built_for}", advice)
     return Check("driver", OK, supports)

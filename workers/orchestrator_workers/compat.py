@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .fingerprint import require_torch
 from .patching import override
+from .releases import require_torch
 
 require_torch(torch.__version__)  # An older torch lacks some of the names below.
 

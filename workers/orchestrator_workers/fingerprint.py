@@ -1,18 +1,13 @@
 """What must be the same on all ranks. The launch and the doctor take the same fingerprint."""
 
-import functools
 import hashlib
 import re
-import sys
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
-from .protocol.errors import UsageError
+from . import releases
 from .protocol.messages import Pretrained, Source
 
-VERSION = "0.1.0"
-OLDEST_TORCH = "2.11"
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 Fingerprint = dict[str, str]
@@ -24,36 +19,6 @@ class Identify:
     """Answer with a `Fingerprint`."""
 
     source: Source
-
-
-def release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
-
-
-def require_torch(version: str) -> None:
-    if release(version) < release(OLDEST_TORCH):
-        raise UsageError(
-            f"torch {version} is too old: {OLDEST_TORCH} or later is needed. Run: pip install 'torch>={OLDEST_TORCH}'"
-        )
-
-
-def installed(package: str) -> str:
-    """Without importing it. A module that is imported already knows best."""
-    if version := getattr(sys.modules.get(package), "__version__", None):
-        return str(version)
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
-
-
-@functools.cache
-def product() -> str:
-    """Two checkouts have one version number, so a digest of the ranks' code follows it."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return f"{VERSION} ({digest.hexdigest()[:8]})"
 
 
 def revision(model: Pretrained) -> str:
@@ -79,7 +44,7 @@ def revision(model: Pretrained) -> str:
 
 
 def take(source: Source | None = None) -> Fingerprint:
-    versions = {"orchestrator": product(), "torch": installed("torch"), "transformers": installed("transformers")}
+    versions = releases.in_use()
     if source and isinstance(source.model, Pretrained):
         versions["model revision"] = revision(source.model)
     return versions

@@ -12,9 +12,9 @@ from .capture.serving import replay_or_run
 from .fusion.dense import DenseAttention
 from .fusion.encoder import EncoderFusion, has_kernels
 from .fusion.rewrite import Fusion
+from .outcome import Outcome, watch_arguments
 from .protocol import tree
 from .protocol.messages import Defined, ModuleSpec
-from .protocol.results import Outcome, watch_arguments
 from .protocol.votes import Shape
 
 

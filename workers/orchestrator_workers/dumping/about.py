@@ -8,7 +8,7 @@ import psutil
 import torch
 from torch import nn
 
-from .. import fingerprint
+from .. import releases
 from ..protocol.redaction import plain_settings
 
 _SETTINGS = ("CUDA_", "CUBLAS_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "TRITON_", "OMP_", "MKL_", "NUMBA_")
@@ -16,7 +16,7 @@ _SETTINGS = ("CUDA_", "CUBLAS_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "TRITON_
 
 
 def process(device: torch.device) -> dict[str, Any]:
-    versions = fingerprint.take() | {"python": platform.python_version(), "triton": fingerprint.installed("triton")}
+    versions = releases.in_use() | {"python": platform.python_version(), "triton": releases.installed("triton")}
     hardware: dict[str, Any] = {"name": str(device), "host": platform.node(), "threads": torch.get_num_threads()}
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import compat
-from . import tree
+from . import compat
+from .protocol import tree
 
 
 class Outcome(NamedTuple):
