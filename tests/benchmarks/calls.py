@@ -51,6 +51,8 @@ def gloo_us(rank, folder, results):
         dist.all_reduce(x)
         seconds.append(time.perf_counter() - start)
     results[rank] = 1e6 * statistics.median(seconds)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 class Half:
