@@ -1,8 +1,9 @@
 """Times generation on one node under spawn and under Ray, and checks that both give the same tokens.
 
-python tests/benchmarks/executors.py [--model NAME_OR_FOLDER] [--batch 1 8] [--tp 2] [--rounds 3]
+python tests/benchmarks/executors.py [--model NAME_OR_FOLDER] [--batch 1 8] [--tp 2] [--turns 15]
 
-The executors take turns. Ray runs only during its own turns, so what its daemons cost counts against it.
+The executors take short turns, because a shared machine's memory bandwidth drifts. Ray's processes are suspended during
+spawn's turns, so what its daemons cost counts against it.
 """
 
 import argparse
@@ -11,9 +12,11 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import product
 from pathlib import Path
 
+import psutil
 import torch
 
 from orchestrator import Generator
@@ -25,10 +28,18 @@ PROMPT_TOKENS = NEW_TOKENS = 128
 
 
 @contextmanager
-def one_node(ranks):
-    with clusters.Cluster() as cluster:
-        cluster.add_node(max(ranks, len(os.sched_getaffinity(0))), gpus=torch.cuda.device_count(), _system_config={})
-        yield {"ray_address": cluster.address}
+def suspended(node):
+    processes = psutil.Process(node.pid).children(recursive=True)
+    try:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+        time.sleep(0.5)  # Their timers catch up, which they would not have to do in real use.
 
 
 def main():
@@ -37,33 +48,33 @@ def main():
     parser.add_argument("--random-weights", action="store_true")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tp", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=15)
     arguments = parser.parse_args()
     clusters.isolate()
     torch.manual_seed(0)
     prompts = {batch: torch.randint(200, (batch, PROMPT_TOKENS)).tolist() for batch in arguments.batch}
     options = {"tp": arguments.tp, "random_weights": arguments.random_weights, "spare": False, "strict": True}
     speeds, tokens = defaultdict(list), {}
-    for executor in ["spawn", "ray"] * arguments.rounds:
-        with (
-            one_node(arguments.tp) if executor == "ray" else nullcontext({}) as cluster,
-            Generator(arguments.model, executor=executor, **options, **cluster) as generator,
-        ):
-            for batch, ids in prompts.items():
-                for repeat in range(arguments.repeats + 1):
-                    start = time.perf_counter()
-                    done = generator.generate(ids, max_new_tokens=NEW_TOKENS, ignore_eos=True)
-                    speeds[batch, executor] += [batch * NEW_TOKENS / (time.perf_counter() - start)] * bool(repeat)
+    with clusters.Cluster() as cluster, Generator(arguments.model, **options) as spawned:
+        cpus = max(arguments.tp, len(os.sched_getaffinity(0)))
+        node = cluster.add_node(cpus, gpus=torch.cuda.device_count(), _system_config={})
+        with Generator(arguments.model, executor="ray", ray_address=cluster.address, **options) as on_ray:
+            for (batch, ids), _ in product(prompts.items(), range(arguments.turns)):
+                for executor, generator in (("spawn", spawned), ("ray", on_ray)):
+                    with suspended(node) if executor == "spawn" else nullcontext():
+                        start = time.perf_counter()
+                        done = generator.generate(ids, max_new_tokens=NEW_TOKENS, ignore_eos=True)
+                        speeds[batch, executor].append(batch * NEW_TOKENS / (time.perf_counter() - start))
                     made = [one.token_ids for one in done]
                     assert tokens.setdefault(batch, made) == made, f"{executor} gave other tokens"
-            assert generator.ranks.report().generation.replayed_share == 1
+            assert on_ray.ranks.report().generation.replayed_share == 1
 
-    print(f"{arguments.model}, tp={arguments.tp}; tokens a second, median of {arguments.rounds * arguments.repeats}")
-    print(f"{'batch':>5} {'spawn':>9} {'Ray':>9} {'Ray / spawn':>12}")
+    print(f"{arguments.model}, tp={arguments.tp}; tokens a second, median of {arguments.turns} turns")
+    print(f"{'batch':>5} {'spawn':>9} {'Ray':>9} {'Ray / spawn, turn by turn':>26}")
     for batch in prompts:
-        spawn, ray = (statistics.median(speeds[batch, executor]) for executor in ("spawn", "ray"))
-        print(f"{batch:>5} {spawn:>9.1f} {ray:>9.1f} {ray / spawn:>12.3f}")
+        spawn, ray = (speeds[batch, executor] for executor in ("spawn", "ray"))
+        ratio = statistics.median(own / other for own, other in zip(ray, spawn, strict=True))
+        print(f"{batch:>5} {statistics.median(spawn):>9.1f} {statistics.median(ray):>9.1f} {ratio:>26.3f}")
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def timings(arguments, flag):
         step = ranks.capture(example, mode="eager").on(arguments.dp - 1)
         for _ in range(arguments.repeats):
             for name, phase, kind, fail in (
-                ("error", "_call", RankError, lambda step=step: step(**example)),
+                ("error", "call", RankError, lambda step=step: step(**example)),
                 ("rollback", "capture", CaptureError, lambda: ranks.capture(example, strict=True)),
             ):
                 flag.write_text(phase)

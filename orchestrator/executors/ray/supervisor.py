@@ -20,6 +20,8 @@ from . import entry
 from .depot import Depot
 
 BEAT_S = 2.0
+_LOOK_S = 0.5
+"""A death mostly shows at once, as a closed socket. Each look takes a core from the rank for a moment."""
 CHUNK_BYTES = 4 << 20
 
 
@@ -76,11 +78,11 @@ class Supervisor:
 
     async def beat(self, known: int) -> int:
         """The id of a child that has died, as soon as there is one that is not `known`, and otherwise `known`."""
-        for _ in range(int(BEAT_S / 0.1)):
+        for _ in range(int(BEAT_S / _LOOK_S)):
             for pid, child in self._children.items():
                 if pid != known and not child.alive():
                     return pid
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(_LOOK_S)
         return known
 
     async def start(self, place: Place, home: entry.Home | None) -> tuple[int, bytes]:
