@@ -42,6 +42,8 @@ def arguments(name, seed, dtype=torch.bfloat16, rows=11):
     if name == "sample":
         filters = (torch.rand(rows) + 0.5, torch.randint(50, (rows,)), torch.rand(rows) / 2 + 0.5)
         return [random(rows, 7000), *filters, *torch.randint(1000, (2, rows))]
+    if name == "dense_attention":  # It takes float32 alone.
+        return [torch.randn(2, 3, rows, 40), *torch.randn(2, 2, 3, 70, 40), torch.randn(2, 1, rows, 70), 0.2]
     split = seed % (rows - 1) + 1
     sequences = (torch.arange(rows) >= split).long()
     return [
