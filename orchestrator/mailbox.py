@@ -46,8 +46,9 @@ class Mailbox:
 
     def write(self, program: int, bucket: Shape, tensors: Sequence[Tensor]) -> bool:
         """Put a call in and arm the bells, unless it is too large or has been found to need the socket."""
-        identities = list(map(id, tensors))
-        key = self._key = program, bucket, forms_of(tensors), tuple(map(identities.index, identities))
+        places: dict[int, int] = {}
+        firsts = tuple([places.setdefault(id(tensor), place) for place, tensor in enumerate(tensors)])
+        key = self._key = program, bucket, forms_of(tensors), firsts
         if (letter := self._letters.get(key)) is None:
             if len(self._letters) >= MOST_LABELS:
                 self._letters, self._results = {}, {}

@@ -100,9 +100,8 @@ class DecodeLoop:
         program.real_size = batch.tokens
         logits, miss = replay_or_run(self._engine, self._key, shape, [inputs])
         self._steps[shape, miss is None] += 1
-        torch.mul(
-            program.latest, 1, out=slot.drawn_on_device
-        )  # A kernel: a copy would first hand over to the DMA engine.
+        # A kernel: a copy would first hand over to the DMA engine.
+        torch.mul(program.latest, 1, out=slot.drawn_on_device)
         if slot.done:
             slot.done.record()
         wanted = {chunk.row for chunk in batch.chunks if chunk.sequence.prompt.logits}
