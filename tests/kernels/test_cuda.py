@@ -1,5 +1,6 @@
 """What the contract suite leaves out for the Triton kernels: graphs, overlapping launches, and real sizes."""
 
+import random
 from dataclasses import dataclass
 
 import pytest
@@ -56,7 +57,14 @@ def linear_args(dtype, rows, inputs, outputs, features):
 
 @pytest.mark.parametrize(
     "case",
-    [(3, 1100, 42, "norm silu bias residual"), (19, 70, 37, "norm"), (1, 600, 20, "transposed residual")],
+    [
+        (3, 1100, 42, "norm silu bias residual"),
+        (13, 300, 500, "norm gelu_tanh"),
+        (11, 2100, 37, "bias residual"),
+        (5, 4200, 20, "norm"),
+        (19, 70, 37, "norm"),
+        (1, 600, 20, "transposed residual"),
+    ],
     ids=str,
 )
 def test_half_precision_projections_of_a_few_rows(case):
@@ -72,12 +80,14 @@ def test_a_fused_norm_survives_activations_near_the_float16_limit(rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 2, 16, 32, 64, 128])
+@pytest.mark.parametrize("rows", [1, 2, 11, 16, 32, 64, 128])
 @pytest.mark.parametrize(
     "case",
     [
         (1024, 4096, "norm"),
         (3072, 1024, "residual"),
+        (896, 9728, "norm silu"),
+        (900, 1150, "norm bias"),
         (4096, 24576, "norm silu"),
         (18944, 3584, "residual"),
         (1600, 6400, "transposed bias"),
@@ -125,6 +135,18 @@ def test_split_contexts_merge_call_after_call(heads, window):
     assert torch.equal(first, second)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mix_of_long_short_and_padded_rows_gets_its_own_context(seed):
+    chance = random.Random(seed)
+    lengths = [None, 0, 31, 255, 256, 257, 513, 1300, 2500]
+    runs = [None if (n := chance.choice(lengths)) is None else (n, 1) for _ in range(chance.choice([1, 3, 6, 10, 20]))]
+    heads, width, window = chance.choice([1, 3, 10]), chance.choice([32, 64, 80]), chance.choice([0, 0, 700])
+    args = attention_args(torch.float16, [*runs, (2400, 1)][::-1] if seed % 2 else runs, heads, 1, width, 80, window)
+    wide = widened(args)
+    assert_matches(cuda.attention(*args), reference.attention(*wide))
+    assert_matches(args[3], wide[3])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "runs", [[(40_000, 1)], [(4096, 1), (1, 1), None, (9000, 1)], [(3000, 700), (5000, 1), None, (0, 333)]], ids=str
@@ -137,7 +159,7 @@ def test_long_contexts(runs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
-@pytest.mark.parametrize("rows", [1, 160])
+@pytest.mark.parametrize("rows", [1, 9, 100, 160, 600])
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(2, 2, 80), (4, 2, 256), (7, 1, 64)])
 def test_decode_alone_and_in_a_batch_that_fills_the_chip(dtype, rows, heads, kv_heads, width):
     args = attention_args(dtype, [(2500, 1)] + [(n, 1) for n in range(rows - 1)], heads, kv_heads, width, 80)
@@ -203,7 +225,11 @@ class Layer:
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("runs", [[(200, 1)], [(900, 1)], [(n * 40, 1) for n in range(32)], [(10, 128)]], ids=len)
+@pytest.mark.parametrize(
+    "runs",
+    [[(200, 1)], [(900, 1)], [(10, 128)], *([(n * 40, 1) for n in range(rows)] for rows in (7, 16, 32))],
+    ids=len,
+)
 def test_overlapped_layers_equal_layers_run_one_kernel_at_a_time(runs):
     shapes = [(1024, 4096, "norm"), (2048, 1024, ""), (1024, 6144, "norm silu"), (3072, 1024, "")]
     layers = [

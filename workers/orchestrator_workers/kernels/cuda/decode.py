@@ -1,41 +1,66 @@
 """Attention for one token a sequence, in one kernel.
 
-A long context is split between programs, and the last of them to finish merges their results. The grid has room for the
-longest context, and each program works out on the device whether it has a share. All that does not depend on the new
-token is done while the kernel that computes it still runs.
+Each token has a program, and the grid has a fixed number of helpers besides. They work out on the device which contexts
+are long enough to need them, and the last program of a context to finish merges the results. All that does not depend
+on the new token is done while the kernel that computes it still runs.
 """
 
 import triton
 import triton.language as tl
 
+from .by_warps import attend_by_warps, load_shares
 from .device import pin, prefetch, prefetch_vector, release, threads, wait
-from .heads import (
-    LOWEST,
-    PAGE,
-    absorb,
-    attend,
-    exponents,
-    fold,
-    load_block,
-    load_heads,
-    normalised,
-    nothing_seen,
-    oldest,
-    slot,
-)
+from .heads import LOWEST, PAGE, attend, exponents, fold, load_heads, normalised, nothing_seen, oldest, slot
+
+
+@triton.jit
+def _base(at: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return oldest(at, WINDOW) // PAGE * PAGE
+
+
+@triton.jit
+def _assignment(
+    own: tl.tensor,
+    helpers: tl.tensor,
+    positions: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    shortest: tl.tensor,
+    WINDOW: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's token and split, how many programs that token gets, and how many the tokens before it get.
+
+    `TOKENS` is a bound on `tokens`, or 0 if there are no helpers.
+    Helpers come first in the grid, so that long work starts soonest and idle ones are gone before the wait ends.
+    """
+    if TOKENS == 0:
+        return own, 0, 1, own
+    elif TOKENS == 1:
+        return 0, own, helpers + 1, 0
+    else:
+        each = tl.arange(0, TOKENS)
+        at = tl.load(positions + each, each < tokens, 0).to(tl.int32)
+        lengths = tl.where(tl.load(sequences + each, each < tokens, -1) < 0, 0, at - _base(at, WINDOW))
+        extra = tl.maximum(lengths - 1, 0) // tl.maximum(tl.cdiv(tl.sum(lengths), helpers + 1), shortest)
+        # A helper that nobody needs gets a split past the end of the last token.
+        helped = tl.minimum(tl.sum((tl.cumsum(extra, 0) <= own).to(tl.int32)), tokens - 1)
+        token = tl.where(own < helpers, helped, own - helpers)
+        before = tl.sum(tl.where(each < token, extra, 0))
+        split = tl.where(own < helpers, own - before + 1, 0)
+        return token, split, 1 + tl.sum(tl.where(each == token, extra, 0)), token + before
 
 
 @triton.jit
 def _share(
-    at: tl.tensor, shortest: tl.tensor, WINDOW: tl.constexpr, BLOCK: tl.constexpr
+    at: tl.tensor, split: tl.tensor, splits: tl.tensor, WINDOW: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's range of the positions before `at`, and how many programs have one."""
-    first = oldest(at, WINDOW)
-    base = first // PAGE * PAGE
+    base = _base(at, WINDOW)
     STEP: tl.constexpr = BLOCK if BLOCK > PAGE else PAGE
-    span = tl.cdiv(tl.maximum(tl.cdiv(at - base, tl.num_programs(1)), shortest), STEP) * STEP
-    begin = base + tl.program_id(1) * span
-    return tl.maximum(begin, first), tl.minimum(begin + span, at), tl.maximum(tl.cdiv(at - base, span), 1)
+    span = tl.cdiv(tl.maximum(tl.cdiv(at - base, splits), 1), STEP) * STEP
+    begin = base + split * span
+    return tl.maximum(begin, oldest(at, WINDOW)), tl.minimum(begin + span, at), tl.maximum(tl.cdiv(at - base, span), 1)
 
 
 @triton.jit
@@ -58,7 +83,7 @@ def _merge(
     return mixed / total[:, None]
 
 
-@triton.jit(do_not_specialize=["table_stride", "shortest", "ahead"])
+@triton.jit(do_not_specialize=["table_stride", "tokens", "shortest", "ahead"])
 def decode(
     q: tl.tensor,
     k: tl.tensor,
@@ -80,6 +105,7 @@ def decode(
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     table_stride: tl.tensor,
+    tokens: tl.tensor,
     shortest: tl.tensor,
     ahead: tl.tensor,
     scale: tl.tensor,
@@ -93,28 +119,33 @@ def decode(
     PADDED: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
-    HELD: tl.constexpr,
+    TOKENS: tl.constexpr,
     EARLY: tl.constexpr,
+    WARPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     release(OVERLAP and EARLY)
     TEAMS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
-    job, split = tl.program_id(0), tl.program_id(1)
-    token, kv_head, team = (job // (TEAMS * KV_HEADS)).to(tl.int64), job // TEAMS % KV_HEADS, job % TEAMS
+    LANES: tl.constexpr = TEAMS * KV_HEADS
+    turn, turns, lane = tl.program_id(0) // LANES, tl.num_programs(0) // LANES, tl.program_id(0) % LANES
+    token, split, splits, before = _assignment(
+        turn, turns - tokens, positions, sequences, tokens, shortest, WINDOW, TOKENS
+    )
+    token, kv_head, team = tl.cast(token, tl.int64), lane // TEAMS, lane % TEAMS
     member = team * HEADS + tl.arange(0, HEADS)[:, None]
     head, d = kv_head * GROUP + member, tl.arange(0, PADDED)[None, :]
 
     sequence, at = tl.load(sequences + token), tl.load(positions + token).to(tl.int32)
     results, live = out + (token * KV_HEADS * GROUP + head) * WIDTH + d, (member < GROUP) & (d < WIDTH)
-    begin, end, used = _share(at, shortest, WINDOW, BLOCK)
+    begin, end, used = _share(at, split, splits, WINDOW, BLOCK)
     if sequence < 0:
         wait(OVERLAP)
         tl.store(results, tl.zeros([HEADS, PADDED], out.dtype.element_ty), live)
     elif split < used:
         table, start = page_table + sequence * table_stride, begin // PAGE * PAGE
         context, own_page = (keys, values, table, kv_head, begin, end), tl.load(table + at // PAGE)
-        if HELD:
-            held = load_block(context, start, WINDOW, PAGE_STRIDE, WIDTH, PADDED, BLOCK)
+        if WARPS:
+            held = load_shares(context, start, WINDOW, PAGE_STRIDE, WIDTH, PADDED, BLOCK, WARPS)
             start += BLOCK
         if OVERLAP:
             column = start // PAGE + threads()
@@ -124,41 +155,47 @@ def decode(
             prefetch(values + starts, wanted, PAGE * WIDTH)
             prefetch_vector(q_norm, WIDTH)
             prefetch_vector(k_norm, WIDTH)
-            pin()
+            pin(WARPS > 0)
         wait(OVERLAP)
         release(OVERLAP and not EARLY)
 
-        own = tl.full([1, 1], 0, tl.int32) + kv_head
+        own = tl.full([HEADS if WARPS else 1, 1], 0, tl.int32) + kv_head
         value = tl.load(v + token * v_strides[0] + own * v_strides[1] + d, d < WIDTH, 0.0)
         new_keys = k + token * k_strides[0] + own * k_strides[1]
         queries = q + token * q_strides[0] + head * q_strides[1]
         new_key = load_heads(new_keys, True, token, cos, sin, k_norm, WIDTH, PADDED)
         new_query = load_heads(queries, member < GROUP, token, cos, sin, q_norm, WIDTH, PADDED)
-        pin()
+        pin(WARPS > 0)
         query = normalised(new_query, q_norm, eps, WIDTH, value.dtype)
         key = normalised(new_key, k_norm, eps, WIDTH, value.dtype)
         score = exponents(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1, keep_dims=True), scale, SOFTCAP)
-        seen = nothing_seen(query)
-        if HELD:
-            seen = absorb(seen, held, query, at, end, scale, WINDOW, SOFTCAP)
-        top, total, mixed = attend(seen, context, start, query, at, scale, WINDOW, SOFTCAP, PAGE_STRIDE, WIDTH, BLOCK)
+        if WARPS:
+            top, total, mixed = attend_by_warps(
+                held, context, start, query, scale, WINDOW, SOFTCAP, PAGE_STRIDE, WIDTH, BLOCK, WARPS
+            )
+        else:
+            top, total, mixed = attend(
+                nothing_seen(query), context, start, query, at, scale, WINDOW, SOFTCAP, PAGE_STRIDE, WIDTH, BLOCK
+            )
         # No program reads the new slot: the first split takes the token's own key and value from its registers.
         if split + team == 0:
-            own_slot = slot(own_page, kv_head, at, PAGE_STRIDE, WIDTH) + d
-            tl.store(keys + own_slot, key, d < WIDTH)
-            tl.store(values + own_slot, value, d < WIDTH)
+            own_slot = slot(own_page, own, at, PAGE_STRIDE, WIDTH) + d
+            one = (d < WIDTH) & (tl.arange(0, own.shape[0])[:, None] == 0)
+            tl.store(keys + own_slot, key, one)
+            tl.store(values + own_slot, value, one)
         top, total, fade, weight = fold(top, total, tl.where(split == 0, score, -float("inf")))
         mixed = (mixed * fade + weight * value.to(tl.float32)) / total[:, None]
         if used == 1:
             tl.store(results, mixed, live)
         else:
-            first = job * tl.num_programs(1) * HEADS
+            first = (lane * turns + before) * HEADS
             entry = first + split * HEADS + tl.arange(0, HEADS)
             tl.store(partials + entry[:, None] * PADDED + d, mixed)
             tl.store(sizes + entry, top + tl.log2(total))
             # One thread counts the arrival, and it must not do so before the others have stored.
             tl.debug_barrier()
-            if tl.atomic_add(arrivals + job, 1, sem="acq_rel") == used - 1:
+            counter = arrivals + token * LANES + lane
+            if tl.atomic_add(counter, 1, sem="acq_rel") == used - 1:
                 merged = _merge(partials + first * PADDED, sizes + first, used, HEADS, PADDED)
                 tl.store(results, merged, live)
-                tl.store(arrivals + job, 0)
+                tl.store(counter, 0)

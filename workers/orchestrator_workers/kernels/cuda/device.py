@@ -15,6 +15,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, num_threads
 
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 class Chip(NamedTuple):
     """The facts about a GPU that choose tiles."""
@@ -63,9 +65,16 @@ def wait(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def pin() -> None:
-    """Start the loads above before those below. The assembler would move each down to its use, and wait there."""
-    tl.debug_barrier()
+def pin(FIRMLY: tl.constexpr = False) -> None:
+    """Start the loads above before those below. The assembler would move each down to its use, and wait there.
+
+    Arithmetic passes a barrier. Nothing passes a trap, at a cost in registers. It never fires: no grid is empty.
+    """
+    if FIRMLY and _COMPILED:
+        never: tl.constexpr = "{ .reg .pred p; mov.u32 $0, %nctaid.x; setp.eq.u32 p, $0, 0; @p trap; }"
+        tl.inline_asm_elementwise(never, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+    else:
+        tl.debug_barrier()
 
 
 @triton.jit

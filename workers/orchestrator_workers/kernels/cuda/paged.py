@@ -13,7 +13,7 @@ from .device import Chip, chip_of, power_of_two
 from .prefill import prefill, remember
 
 SPLIT_JOBS = 4096
-"""Most decode jobs whose contexts are split. There is a counter for each."""
+"""Most decode jobs whose contexts are split. There is a counter for each, and each looks at every token."""
 
 PREFETCH_BYTES = 32 << 20
 """How much of the cache to ask for ahead of its use. More would push itself out of the L2 cache."""
@@ -28,29 +28,27 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     splits: int = 1
-    """Most programs that share one context."""
+    """The parts that the contexts of a batch are cut into, all together, when they are long."""
     shortest: int = 1
     """Fewest positions that are worth a program."""
     early: bool = False
     """Whether to `release` the next kernel before waiting."""
-    held: bool = False
-    """Whether to load the first block before waiting."""
+    by_warps: bool = False
+    """Whether each warp takes positions of its own, and loads its first ones before waiting."""
 
 
-def _decode_tiling(tokens: int, kv_heads: int, group: int, head_bytes: int, chip: Chip) -> Tiling:
-    queries, block = power_of_two(group, most=16), power_of_two(16384 // head_bytes, 16, 64)
-    jobs = tokens * kv_heads
-    if tokens == 1 and group <= 2:
-        # Only latency counts here. One warp for each query head needs no barrier and no shared memory.
-        return Tiling(1, block // 2, 1, 1, splits=32, early=True)
-    if tokens == 1:
-        return Tiling(queries, 2 * block, 4, 1, splits=32, held=True)
+def _decode_tiling(tokens: int, kv_heads: int, group: int, padded: int, element_size: int, chip: Chip) -> Tiling:
+    jobs, side_by_side = tokens * kv_heads, max(1, chip.processors // kv_heads)
+    if jobs <= chip.processors and element_size == 2 and padded >= 64:
+        # Latency counts here. One step fills half of a processor's registers.
+        block = min(8 * PAGE, 32768 // padded)
+        return Tiling(power_of_two(group, 2, 8), block, 8, 1, min(side_by_side, 32 * tokens), block, True, True)
+    queries, block = power_of_two(group, most=16), power_of_two(16384 // (padded * element_size), 16, 64)
     if jobs <= chip.processors:
-        return Tiling(queries, block, 2, 2, min(32, 3 * chip.processors // jobs), shortest=2 * block, held=True)
-    # Every processor has work already. Splits only keep one long context from holding up the rest.
+        return Tiling(queries, block, 2, 2, min(3 * side_by_side, 32 * tokens), 2 * block)
     if jobs <= 2 * chip.processors:
-        return Tiling(queries, 2 * block, 8, 3, splits=2, shortest=1024, early=True)
-    return Tiling(queries, block, 2, 3, splits=2, shortest=1024)
+        return Tiling(queries, 2 * block, 8, 3, side_by_side, 1024, early=True)
+    return Tiling(queries, block, 2, 3, 3 * side_by_side, 1024)
 
 
 def _prefill_tiling(queries: int, group: int, padded: int, element_size: int, chip: Chip) -> Tiling:
@@ -115,19 +113,19 @@ def attention(
         )
         return out
 
-    tiling = _decode_tiling(tokens, kv_heads, group, padded * q.element_size(), chip)
-    jobs = tokens * kv_heads * triton.cdiv(group, tiling.queries)
-    longest = page_table.shape[1] * PAGE
-    useful = triton.cdiv(min(window or longest, longest), max(tiling.shortest, tiling.block))
-    splits = min(tiling.splits, useful) if jobs <= SPLIT_JOBS else 1
-    sizes = q.new_empty(jobs, splits, tiling.queries, dtype=torch.float32)
+    tiling = _decode_tiling(tokens, kv_heads, group, padded, q.element_size(), chip)
+    lanes, longest = kv_heads * triton.cdiv(group, tiling.queries), page_table.shape[1] * PAGE
+    useful = tokens * triton.cdiv(min(window + PAGE if window else longest, longest), tiling.shortest)
+    helpers = min(tiling.splits - 1, useful - tokens) if tokens * max(lanes, 8) <= SPLIT_JOBS else 0
+    bound = 0 if not helpers else 1 if tokens == 1 else power_of_two(tokens, 32 if tokens <= 32 else 256)
+    sizes = q.new_empty(lanes, tokens + helpers, tiling.queries, dtype=torch.float32)
     partials = sizes.new_empty(*sizes.shape, padded)
-    ahead = PREFETCH_BYTES // (jobs * 2 * PAGE * width * q.element_size())
-    decode[jobs, splits](
+    ahead = PREFETCH_BYTES // (tokens * lanes * 2 * PAGE * width * q.element_size())
+    decode[(lanes * (tokens + helpers),)](
         *(q, k, v, *paging, cos, sin, q_norm, k_norm, out, partials, sizes, _arrivals(q.device)),
         *(q_strides, k_strides, v_strides, page_table.stride(0)),
-        *(tiling.shortest, ahead, scale, eps, window, softcap, *shape, tiling.queries, tiling.block),
-        *(tiling.held, tiling.early),
+        *(tokens, tiling.shortest, ahead, scale, eps, window, softcap, *shape, tiling.queries, tiling.block),
+        *(bound, tiling.early, tiling.by_warps * tiling.warps),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **chip.launch,

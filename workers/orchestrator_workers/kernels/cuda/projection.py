@@ -1,40 +1,19 @@
 """Norm, projection, gate and residual: one kernel for a few rows, and cuBLAS between two small ones for many."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .device import Chip, chip_of, pin, power_of_two, prefetch, prefetch_vector, release, threads, wait
+from .device import chip_of, pin, prefetch, prefetch_vector, release, threads, wait
+from .fragments import along, from_along, repeated, summed
 from .norm import rms_norm
+from .projection_tiles import FUSED_NORM_ROWS, small_tiling, tiling_of
 
 PREFETCH_BYTES = 16 << 20
 """How much of a weight to ask for ahead of its use. More would push itself out of the L2 cache."""
-
-FUSED_NORM_ROWS = 16
-"""Every program repeats a fused norm. For more rows than this, a kernel of its own costs less."""
-
-FUSED_ROWS = 32
-"""cuBLAS is faster for more rows than this."""
-
-
-class Tiling(NamedTuple):
-    """One program's share of a projection."""
-
-    rows: int
-    columns: int
-    """Rows of the weight, so twice the results when there is a gate."""
-    depth: int
-    """Inputs taken in one step."""
-    slices: int
-    """Parts of a step that go to different warps. A narrow tile has no other work to share between them."""
-    warps: int
-    stages: int
-    early: bool
-    """Whether to `release` the next kernel before waiting."""
 
 
 @triton.jit
@@ -70,13 +49,46 @@ def _accumulate(
         sums += tl.sum(w.to(tl.float32) * wide, 1)[:, None]
     else:
         if norm is not None:
-            squares = tl.dot(x, tl.trans(x), squares)
+            if len(x.shape) == 2:
+                squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)[:, None]
+            else:
+                squares = tl.dot(x, tl.trans(x), squares)
             if x.dtype == tl.float16:  # It is not normalised yet, so with the gain it could overflow.
                 w *= gain
             else:
                 x *= gain
         sums = tl.dot(w, tl.trans(x), sums)
     return sums, squares
+
+
+@triton.jit
+def _accumulate_directly(
+    sums: tl.tensor,
+    squares: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
+    norm: tl.tensor,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Like `_accumulate`, for a `w` that was loaded from `along`. `x` is the address of `rows` rows."""
+    WARPS: tl.constexpr = sums.shape[0]
+    COLUMNS: tl.constexpr = sums.shape[1]
+    ROWS: tl.constexpr = sums.shape[2]
+    EACH: tl.constexpr = w.numel // (WARPS * COLUMNS)
+    _, row, k = along(ROWS, EACH, WARPS, True)
+    x = tl.load(x + row * INPUTS + k, (row < rows) & (k < INPUTS), 0.0)
+    if norm is not None:
+        _, _, k = along(8, EACH, WARPS, True)
+        gain = tl.load(norm + k, k < INPUTS, 0.0)
+    pin(True)
+    if norm is not None:
+        squares = tl.dot(from_along(x, ROWS, WARPS), tl.trans(from_along(x, ROWS, WARPS)), squares)
+        if x.dtype == tl.float16:
+            w *= repeated(gain, EACH // 32, COLUMNS // 8)
+        else:
+            x *= repeated(gain, EACH // 32, ROWS // 8)
+    return tl.dot(from_along(w, COLUMNS, WARPS), tl.trans(from_along(x, ROWS, WARPS)), sums), squares
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -100,6 +112,7 @@ def _project(
     DEPTH: tl.constexpr,
     SLICES: tl.constexpr,
     EARLY: tl.constexpr,
+    DIRECT: tl.constexpr,
     GELU: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -113,12 +126,15 @@ def _project(
     real = tl.full([1, 1], True, tl.int1) if ROWS == 1 else row < rows
     output = _outputs(first, tl.arange(0, COLUMNS), RESULTS, PARTS)
     k = tl.arange(0, DEPTH // SLICES)[None, :]
-    sums, squares = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([ROWS, ROWS], tl.float32)
+    sums, squares = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([ROWS, 1], tl.float32)
     if SLICES > 1:
         k = tl.arange(0, SLICES)[:, None, None] * (DEPTH // SLICES) + k[None, :, :]
         sums, squares = tl.zeros([SLICES, COLUMNS, ROWS], tl.float32), tl.zeros([SLICES, ROWS, ROWS], tl.float32)
     xs = x + row * INPUTS + k
     ws = weight + output[:, None] * OUTPUT_STRIDE + k.to(tl.int64) * INPUT_STRIDE
+    if DIRECT:
+        _, column, k = along(COLUMNS, DEPTH // SLICES, SLICES, True)
+        ws = weight + _outputs(first, column, RESULTS, PARTS) * OUTPUT_STRIDE + k
 
     if DEPTH >= INPUTS:
         w = tl.load(ws, k < INPUTS, 0.0, eviction_policy="evict_first")
@@ -137,9 +153,12 @@ def _project(
         skipped = tl.load(residual + row * RESULTS + result, live)
     if bias is not None:
         offset = tl.load(bias + output[None, :])
-    if residual is not None or bias is not None:
+    if not DIRECT and (residual is not None or bias is not None):
         pin()
-    if DEPTH >= INPUTS:
+    if DIRECT:
+        above = row_block * ROWS
+        sums, squares = _accumulate_directly(sums, squares, x + above * INPUTS, w, norm, rows - above, INPUTS)
+    elif DEPTH >= INPUTS:
         sums, squares = _accumulate(sums, squares, tl.load(xs, real & (k < INPUTS), 0.0), w, norm, k, INPUTS)
     else:
         for start in range(0, INPUTS, DEPTH):
@@ -150,12 +169,12 @@ def _project(
 
     sums = tl.trans(sums)
     if SLICES > 1:
-        sums = tl.sum(sums, 0)
+        sums = summed(sums) if DIRECT else tl.sum(sums, 0)
     if norm is not None:
-        if ROWS > 1:
+        if SLICES > 1:
             diagonal = tl.arange(0, ROWS)[:, None] == tl.arange(0, ROWS)[None, :]
             squares = tl.sum(tl.where(diagonal, squares, 0.0), -1)
-            squares = (tl.sum(squares, 0) if SLICES > 1 else squares)[:, None]
+            squares = tl.sum(squares, 0)[:, None]
         sums *= tl.rsqrt(squares / INPUTS + eps)
     if bias is not None:
         sums += offset.to(tl.float32)
@@ -194,7 +213,7 @@ def _project_each(
     out += part * rows * RESULTS
     _project(
         *(x, weight, bias, None, residual, out, rows, 0.0, RESULTS, INPUTS, INPUTS, 1, None, AHEAD),
-        *(ROWS, COLUMNS, DEPTH, SLICES, EARLY, GELU, OVERLAP),
+        *(ROWS, COLUMNS, DEPTH, SLICES, EARLY, False, GELU, OVERLAP),
     )
 
 
@@ -229,48 +248,6 @@ def _finish(
     tl.store(out + row + result, sums, live)
 
 
-def _tiling(rows: int, weight: Tensor, chip: Chip) -> Tiling | None:
-    """How to fuse this projection, or None where cuBLAS is faster."""
-    outputs, inputs = weight.shape
-    if rows == 1 and weight.stride(1) == 1:
-        depth = power_of_two(inputs, 16, 16384)
-        return Tiling(1, 4 if depth <= 8192 else 2, depth, 1, power_of_two(depth // 1024), 1, early=True)
-    if rows > FUSED_ROWS or weight.element_size() > 2:
-        return None
-    together, share = power_of_two(rows, 8), outputs // chip.processors
-    if share >= 40:
-        columns, slices, stages = 64, 1, 4
-        depth = 128 if together > 16 or share >= 128 else 256
-    else:
-        columns, stages = power_of_two(share, 16, 32), 5
-        depth = power_of_two(inputs // 4, 64, 512)
-        if rows <= FUSED_NORM_ROWS and inputs <= min(1024, outputs // 2) and chip.shared_bytes >= 192 << 10:
-            # One step, loaded before the wait.
-            return Tiling(together, columns, power_of_two(inputs, 64), 4, 4, 1, early=rows <= 8)
-        if together > 16 and 2 * outputs <= columns * chip.processors:
-            together //= 2
-        slices = 1 if together * columns >= 1024 and depth < 512 else 4
-    early = rows > FUSED_NORM_ROWS and outputs > inputs
-    return _fitted(Tiling(together, columns, depth, slices, 4, stages, early), chip)
-
-
-def _small_tiling(rows: int, outputs: int, inputs: int, chip: Chip) -> Tiling:
-    """For small weights, where the time is latency: the smallest tile that needs only one program a processor."""
-    for together, columns in [(8, 16), (16, 16), (32, 32)][: 3 if inputs > 2048 else 2]:
-        if triton.cdiv(rows, together) * triton.cdiv(outputs, columns) <= chip.processors:
-            if inputs <= 1024:
-                return Tiling(together, columns, power_of_two(inputs, 64), 4, 4, 1, early=False)
-            return _fitted(Tiling(together, columns, 8192 // columns, 4, 4, 5, early=False), chip)
-    return _fitted(Tiling(power_of_two(rows, 8, 32), 64, 128, 1, 4, 4, early=False), chip)
-
-
-def _fitted(tiling: Tiling, chip: Chip) -> Tiling:
-    """All stages but one hold a step of 16-bit values in shared memory, and the reductions need a little too."""
-    while (tiling.stages - 1) * (tiling.rows + tiling.columns) * tiling.depth * 2 > chip.shared_bytes * 3 // 4:
-        tiling = tiling._replace(depth=tiling.depth // 2)
-    return tiling
-
-
 def _ahead(outputs: int, weight: Tensor) -> int:
     """How many inputs of each output to prefetch."""
     return min(weight.shape[1], PREFETCH_BYTES // (outputs * weight.element_size()))
@@ -293,8 +270,8 @@ def linear(
     """See `reference.linear`. `weight` is read early, so it must not be the result of a kernel just before."""
     chip, rows, (outputs, inputs) = chip_of(x.device), x.shape[:-1].numel(), weight.shape
     results = outputs if gate is None else outputs // 2
-    tiling = _tiling(rows, weight, chip)
-    if norm is not None and (tiling is None or rows > FUSED_NORM_ROWS):
+    tiling = tiling_of(rows, weight, chip)
+    if norm is not None and (tiling is None or (rows > FUSED_NORM_ROWS and not tiling.direct and not tiling.fuse)):
         x, norm = rms_norm(x, norm, eps), None
     if tiling is None:
         y = F.linear(x, weight, bias)
@@ -307,7 +284,7 @@ def linear(
     ahead = _ahead(outputs, weight) if weight.stride(1) == 1 else 0
     _project[(triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, tiling.columns),)](
         *(x, weight, bias, norm, residual, out, rows, eps, results, inputs, *weight.stride(), gate, ahead),
-        *(tiling.rows, tiling.columns, tiling.depth, tiling.slices, tiling.early),
+        *(tiling.rows, tiling.columns, tiling.depth, tiling.slices, tiling.early, tiling.direct),
         GELU=False,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -322,7 +299,7 @@ def linears(
     """Stacked projections of a few rows by separate weights of one shape. All is contiguous, in half precision."""
     chip, rows, (results, inputs) = chip_of(x.device), x.shape[:-1].numel(), weights[0].shape
     outputs, out = len(weights) * results, x.new_empty(len(weights), *x.shape[:-1], results)
-    tiling = _small_tiling(rows, outputs, inputs, chip)
+    tiling = small_tiling(rows, outputs, inputs, chip)
     _project_each[triton.cdiv(rows, tiling.rows) * triton.cdiv(results, tiling.columns), len(weights)](
         *(x, tuple(weights), tuple(biases), residual, out, rows, results, inputs, _ahead(outputs, weights[0])),
         *(tiling.rows, tiling.columns, tiling.depth, tiling.slices, tiling.early, gelu),
