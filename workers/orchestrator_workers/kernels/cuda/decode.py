@@ -19,9 +19,15 @@ def _base(at: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _length(positions: tl.tensor, sequences: tl.tensor, real: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    at = tl.load(positions, real, 0).to(tl.int32)
+    return tl.where(tl.load(sequences, real, -1) < 0, 0, at - _base(at, WINDOW))
+
+
+@triton.jit
 def _assignment(
-    own: tl.tensor,
-    helpers: tl.tensor,
+    turn: tl.tensor,
+    turns: tl.tensor,
     positions: tl.tensor,
     sequences: tl.tensor,
     tokens: tl.tensor,
@@ -29,26 +35,25 @@ def _assignment(
     WINDOW: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's token and split, how many programs that token gets, and how many the tokens before it get.
+    """A program's token and split, how many programs that token gets, and how many the tokens before it get.
 
-    `TOKENS` is a bound on `tokens`, or 0 if there are no helpers.
-    Helpers come first in the grid, so that long work starts soonest and idle ones are gone before the wait ends.
+    The turns past the tokens are helpers. `TOKENS` is a bound on `tokens`, or 0 if there are no helpers.
     """
-    if TOKENS == 0:
-        return own, 0, 1, own
-    elif TOKENS == 1:
-        return 0, own, helpers + 1, 0
-    else:
-        each = tl.arange(0, TOKENS)
-        at = tl.load(positions + each, each < tokens, 0).to(tl.int32)
-        lengths = tl.where(tl.load(sequences + each, each < tokens, -1) < 0, 0, at - _base(at, WINDOW))
-        extra = tl.maximum(lengths - 1, 0) // tl.maximum(tl.cdiv(tl.sum(lengths), helpers + 1), shortest)
-        # A helper that nobody needs gets a split past the end of the last token.
-        helped = tl.minimum(tl.sum((tl.cumsum(extra, 0) <= own).to(tl.int32)), tokens - 1)
-        token = tl.where(own < helpers, helped, own - helpers)
-        before = tl.sum(tl.where(each < token, extra, 0))
-        split = tl.where(own < helpers, own - before + 1, 0)
-        return token, split, 1 + tl.sum(tl.where(each == token, extra, 0)), token + before
+    token, split, splits, before = turn, turn * 0, turn * 0 + 1, turn
+    if TOKENS == 1:
+        token, split, splits, before = turn * 0, turn, turns, turn * 0
+    elif TOKENS > 1:  # noqa: SIM102 - The outer test is made by the compiler.
+        if (turn >= tokens) | (_length(positions + turn, sequences + turn, turn < tokens, WINDOW) > shortest):
+            each, helper = tl.arange(0, TOKENS), turn - tokens
+            lengths = _length(positions + each, sequences + each, each < tokens, WINDOW)
+            extra = tl.maximum(lengths - 1, 0) // tl.maximum(tl.cdiv(tl.sum(lengths), turns - tokens + 1), shortest)
+            # A helper that nobody needs gets a split past the end of the last token.
+            helped = tl.minimum(tl.sum((tl.cumsum(extra, 0) <= helper).to(tl.int32)), tokens - 1)
+            token = tl.where(helper < 0, turn, helped)
+            taken = tl.sum(tl.where(each < token, extra, 0))
+            split = tl.where(helper < 0, 0, helper - taken + 1)
+            splits, before = 1 + tl.sum(tl.where(each == token, extra, 0)), token + taken
+    return token, split, splits, before
 
 
 @triton.jit
@@ -128,10 +133,8 @@ def decode(
     TEAMS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
     LANES: tl.constexpr = TEAMS * KV_HEADS
     turn, turns, lane = tl.program_id(0) // LANES, tl.num_programs(0) // LANES, tl.program_id(0) % LANES
-    token, split, splits, before = _assignment(
-        turn, turns - tokens, positions, sequences, tokens, shortest, WINDOW, TOKENS
-    )
-    token, kv_head, team = tl.cast(token, tl.int64), lane // TEAMS, lane % TEAMS
+    token, split, splits, before = _assignment(turn, turns, positions, sequences, tokens, shortest, WINDOW, TOKENS)
+    token, kv_head, team = token.to(tl.int64), lane // TEAMS, lane % TEAMS
     member = team * HEADS + tl.arange(0, HEADS)[:, None]
     head, d = kv_head * GROUP + member, tl.arange(0, PADDED)[None, :]
 

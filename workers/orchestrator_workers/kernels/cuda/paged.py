@@ -47,8 +47,8 @@ def _decode_tiling(tokens: int, kv_heads: int, group: int, padded: int, element_
     if jobs <= chip.processors:
         return Tiling(queries, block, 2, 2, min(3 * side_by_side, 32 * tokens), 2 * block)
     if jobs <= 2 * chip.processors:
-        return Tiling(queries, 2 * block, 8, 3, side_by_side, 1024, early=True)
-    return Tiling(queries, block, 2, 3, 3 * side_by_side, 1024)
+        return Tiling(queries, block, 4, 2, 4 * side_by_side, 512, early=True)
+    return Tiling(queries, block, 2, 2, 4 * side_by_side, 512)
 
 
 def _prefill_tiling(queries: int, group: int, padded: int, element_size: int, chip: Chip) -> Tiling:

@@ -49,10 +49,7 @@ def _accumulate(
         sums += tl.sum(w.to(tl.float32) * wide, 1)[:, None]
     else:
         if norm is not None:
-            if len(x.shape) == 2:
-                squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)[:, None]
-            else:
-                squares = tl.dot(x, tl.trans(x), squares)
+            squares = tl.dot(x, tl.trans(x), squares)
             if x.dtype == tl.float16:  # It is not normalised yet, so with the gain it could overflow.
                 w *= gain
             else:
@@ -126,7 +123,7 @@ def _project(
     real = tl.full([1, 1], True, tl.int1) if ROWS == 1 else row < rows
     output = _outputs(first, tl.arange(0, COLUMNS), RESULTS, PARTS)
     k = tl.arange(0, DEPTH // SLICES)[None, :]
-    sums, squares = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([ROWS, 1], tl.float32)
+    sums, squares = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([ROWS, ROWS], tl.float32)
     if SLICES > 1:
         k = tl.arange(0, SLICES)[:, None, None] * (DEPTH // SLICES) + k[None, :, :]
         sums, squares = tl.zeros([SLICES, COLUMNS, ROWS], tl.float32), tl.zeros([SLICES, ROWS, ROWS], tl.float32)
@@ -171,10 +168,10 @@ def _project(
     if SLICES > 1:
         sums = summed(sums) if DIRECT else tl.sum(sums, 0)
     if norm is not None:
-        if SLICES > 1:
+        if ROWS > 1:
             diagonal = tl.arange(0, ROWS)[:, None] == tl.arange(0, ROWS)[None, :]
             squares = tl.sum(tl.where(diagonal, squares, 0.0), -1)
-            squares = tl.sum(squares, 0)[:, None]
+            squares = (tl.sum(squares, 0) if SLICES > 1 else squares)[:, None]
         sums *= tl.rsqrt(squares / INPUTS + eps)
     if bias is not None:
         sums += offset.to(tl.float32)
@@ -204,6 +201,7 @@ def _project_each(
     DEPTH: tl.constexpr,
     SLICES: tl.constexpr,
     EARLY: tl.constexpr,
+    DIRECT: tl.constexpr,
     GELU: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -213,7 +211,7 @@ def _project_each(
     out += part * rows * RESULTS
     _project(
         *(x, weight, bias, None, residual, out, rows, 0.0, RESULTS, INPUTS, INPUTS, 1, None, AHEAD),
-        *(ROWS, COLUMNS, DEPTH, SLICES, EARLY, False, GELU, OVERLAP),
+        *(ROWS, COLUMNS, DEPTH, SLICES, EARLY, DIRECT, GELU, OVERLAP),
     )
 
 
@@ -271,7 +269,7 @@ def linear(
     chip, rows, (outputs, inputs) = chip_of(x.device), x.shape[:-1].numel(), weight.shape
     results = outputs if gate is None else outputs // 2
     tiling = tiling_of(rows, weight, chip)
-    if norm is not None and (tiling is None or (rows > FUSED_NORM_ROWS and not tiling.direct and not tiling.fuse)):
+    if norm is not None and (tiling is None or (rows > FUSED_NORM_ROWS and not tiling.direct)):
         x, norm = rms_norm(x, norm, eps), None
     if tiling is None:
         y = F.linear(x, weight, bias)
@@ -302,7 +300,7 @@ def linears(
     tiling = small_tiling(rows, outputs, inputs, chip)
     _project_each[triton.cdiv(rows, tiling.rows) * triton.cdiv(results, tiling.columns), len(weights)](
         *(x, tuple(weights), tuple(biases), residual, out, rows, results, inputs, _ahead(outputs, weights[0])),
-        *(tiling.rows, tiling.columns, tiling.depth, tiling.slices, tiling.early, gelu),
+        *(tiling.rows, tiling.columns, tiling.depth, tiling.slices, tiling.early, tiling.direct, gelu),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **chip.launch,

@@ -7,14 +7,20 @@ from torch import Tensor
 
 from .device import Chip, power_of_two
 
-FUSED_NORM_ROWS = 16
-"""Every program repeats a fused norm. For more rows than this, a kernel of its own costs less."""
+FUSED_NORM_ROWS = 8
+"""Every program repeats a fused norm. Above this a kernel of its own costs less, unless the tiling is direct."""
+
+_DIRECT_ROWS = 16
+"""With more, a program fills so many registers that the next kernel cannot start beside it."""
 
 FUSED_ROWS = 32
 """cuBLAS is faster for more rows than this."""
 
 _HELD = 1 << 16
 """So many 16-bit weights fill half of a processor's registers."""
+
+_OPERANDS = _HELD * 5 // 4
+"""With the inputs, that is. The rest is for the sums."""
 
 
 class Tiling(NamedTuple):
@@ -33,7 +39,6 @@ class Tiling(NamedTuple):
     """Whether to `release` the next kernel before waiting."""
     direct: bool = False
     """Whether the operands go straight to the tensor cores' registers. There is then one step, and a slice a warp."""
-    fuse: bool = False
 
 
 def tiling_of(rows: int, weight: Tensor, chip: Chip) -> Tiling | None:
@@ -46,7 +51,7 @@ def tiling_of(rows: int, weight: Tensor, chip: Chip) -> Tiling | None:
         return Tiling(1, 4 if depth <= 8192 else 2, depth, 1, power_of_two(depth // 1024), 1, early=True)
     if rows > FUSED_ROWS or weight.element_size() > 2:
         return None
-    if rows <= FUSED_NORM_ROWS and weight.stride(1) == 1 and (direct := _direct_tiling(rows, outputs, inputs, chip)):
+    if rows <= _DIRECT_ROWS and weight.stride(1) == 1 and (direct := _direct_tiling(rows, outputs, inputs, chip)):
         return direct
     together, share = power_of_two(rows, 8), outputs // chip.processors
     if share >= 40:
@@ -57,7 +62,7 @@ def tiling_of(rows: int, weight: Tensor, chip: Chip) -> Tiling | None:
         depth = power_of_two(inputs // 4, 64, 512)
         if rows <= FUSED_NORM_ROWS and inputs <= min(1024, outputs // 2) and chip.shared_bytes >= 192 << 10:
             # One step, loaded before the wait.
-            return Tiling(together, columns, power_of_two(inputs, 64), 4, 4, 1, early=rows <= 8)
+            return Tiling(together, columns, power_of_two(inputs, 64), 4, 4, 1, early=True)
         if together > 16 and 2 * outputs <= columns * chip.processors:
             together //= 2
         slices = 1 if together * columns >= 1024 and depth < 512 else 4
@@ -69,20 +74,23 @@ def _direct_tiling(rows: int, outputs: int, inputs: int, chip: Chip) -> Tiling |
     """For a weight that fits in the chip's registers, where all of it can wait for the kernel before."""
     depth = power_of_two(inputs, 256)
     columns = power_of_two(triton.cdiv(outputs, chip.processors), 16, min(64, _HELD // depth))
-    together = power_of_two(rows, 8) if (16 + columns) * depth <= _HELD * 5 // 4 else 8
+    together = power_of_two(rows, 8) if (16 + columns) * depth <= _OPERANDS else 8
     programs = triton.cdiv(rows, together) * triton.cdiv(outputs, columns)
     if columns * depth > _HELD or programs > chip.processors * 5 // 4:
         return None
-    return Tiling(together, columns, depth, 8, 8, 1, early=True, direct=True)
+    return Tiling(together, columns, depth, 8, 8, 1, early=columns * depth < _HELD, direct=True)
 
 
 def small_tiling(rows: int, outputs: int, inputs: int, chip: Chip) -> Tiling:
     """For small weights, where the time is latency: the smallest tile that needs only one program a processor."""
-    for together, columns in [(8, 16), (16, 16), (32, 32)][: 3 if inputs > 2048 else 2]:
+    depth = power_of_two(inputs, 256)
+    for together, columns in [(8, 16), (16, 16), (16, 32), (32, 32), (32, 64)]:
         if triton.cdiv(rows, together) * triton.cdiv(outputs, columns) <= chip.processors:
-            if inputs <= 1024:
-                return Tiling(together, columns, power_of_two(inputs, 64), 4, 4, 1, early=False)
-            return _fitted(Tiling(together, columns, 8192 // columns, 4, 4, 5, early=False), chip)
+            if (together + columns) * depth <= _OPERANDS:
+                warps = min(depth // 128, 8)
+                return Tiling(together, columns, depth, warps, warps, 1, early=False, direct=True)
+            if inputs > 2048 and together * columns <= 1024:
+                return _fitted(Tiling(together, columns, 8192 // columns, 4, 4, 5, early=False), chip)
     return _fitted(Tiling(power_of_two(rows, 8, 32), 64, 128, 1, 4, 4, early=False), chip)
 
 
