@@ -122,9 +122,13 @@ class LanguageModel:
             raise UsageError(f"{label} is empty.")
         if len(tokens) >= self.context:
             raise UsageError(f"{label} has {len(tokens)} tokens, which leaves no room in a context of {self.context}.")
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < self.limits.vocabulary:
+            return tuple(tokens)
         for token in tokens:
-            if (type(token) is not int and (isinstance(token, bool) or not isinstance(token, Integral))) or not (
-                0 <= token < self.limits.vocabulary
+            if (
+                isinstance(token, bool)
+                or not isinstance(token, Integral)
+                or not 0 <= int(token) < self.limits.vocabulary
             ):
                 raise UsageError(f"{label} holds {token!r}, but token ids run from 0 to {self.limits.vocabulary - 1}.")
         return tuple(map(int, tokens))

@@ -149,6 +149,21 @@ def test_any_memory_layout(host):
     assert_replayed(step)
 
 
+@pytest.mark.parametrize("kinds", ["int64 int64", "float16 float32 bool", "bool bool", "int32 uint8"])
+def test_each_argument_reaches_its_own_buffer(device, kinds):
+    def given(rows):
+        dtypes = [getattr(torch, kind) for kind in kinds.split()]
+        return [torch.randint(3, (rows, 3 + n), device=device).to(dtype) for n, dtype in enumerate(dtypes)]
+
+    def joined(*parts):
+        return torch.cat([part.float() for part in parts], 1)
+
+    step = capture(joined, tuple(given(8)), batch=[8])
+    for parts in (given(8), given(5), [part[::2] for part in given(16)]):
+        assert torch.equal(step(*parts), joined(*parts))
+    assert_replayed(step)
+
+
 def test_inputs_on_the_cpu_reach_any_device(host):
     step, x = host.capture("mlp", (host.x(4).cpu(),), batch=[4]), host.x(3)
     assert_same(step(x.cpu()).to(host.device), host.eager.mlp(x))

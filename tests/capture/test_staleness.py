@@ -219,3 +219,13 @@ def test_a_module_that_is_given_another_class(device):
     step = capture(module, (x,))
     module[0].__class__ = nn.Tanh
     agrees(step, module, x)
+
+
+def test_versions_follow_every_kind_of_change_to_any_dictionary():
+    dicts = [{"a": n, "b": 0} for n in range(2000)]
+    read = compat.dict_versions(dicts)
+    for number, change in enumerate([lambda d: d.update(a=-1), lambda d: d.update(c=1), dict.popitem, dict.clear] * 5):
+        before = read()
+        assert read() == before
+        change(dicts[number * 105])
+        assert read() != before

@@ -1,15 +1,18 @@
-"""Every private torch call, and every difference between the torch versions that we support."""
+"""Every private call into torch or Python, and every difference between the versions that we support."""
 
 # ruff: noqa: E402
 
 import contextlib
+import ctypes
 import functools
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -174,8 +177,19 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-dict_version = torch._C._dynamo.guards.dict_version
-"""A number that changes whenever the dictionary does."""
+def dict_versions(dicts: list[dict[Any, Any]]) -> Callable[[], object]:
+    """Gives a value that changes whenever one of these does. The caller keeps them alive."""
+    if sys.version_info >= (3, 13) or not dicts:
+        return lambda: list(map(torch._C._dynamo.guards.dict_version, dicts))
+    # Until then a dictionary holds its version (PEP 509) right after its length, and one gather reads them all.
+    addresses = numpy.array(list(map(id, dicts))) + object.__basicsize__ + 8
+    first, places = int(addresses.min()), (addresses - addresses.min()) // 8
+    memory = numpy.ctypeslib.as_array((ctypes.c_uint64 * (int(places.max()) + 1)).from_address(first))
+    return lambda: memory[places].tobytes()
+
+
+copy_each = torch._foreach_copy_
+"""One kernel for all tensors whose layouts match. Even for one, a GPU starts it sooner than a copy."""
 
 
 def same_layouts(tensors: list[torch.Tensor]) -> Callable[[], bool]:

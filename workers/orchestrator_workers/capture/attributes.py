@@ -213,13 +213,14 @@ class _Contents:
                 self._versioned.append(container)
             else:
                 self._iterated.append(container)
-        self._versions = list(map(compat.dict_version, self._versioned))
+        self._read_versions = compat.dict_versions(self._versioned)
+        self._versions = self._read_versions()
         self._parts = [_parts_of(self._versioned), _parts_of(self._iterated)]
         self._items = [tuple(chain.from_iterable(parts)) for parts in self._parts]
         self._identities = list(map(_identities, self._items))
 
     def are_the_same(self) -> bool:
-        versions = list(map(compat.dict_version, self._versioned))
+        versions = self._read_versions()
         if versions != self._versions and self._holds(0):  # Something was changed and put back.
             self._versions = versions
         return versions == self._versions and not any(self._empty) and self._holds(1)

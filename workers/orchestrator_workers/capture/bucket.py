@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import compat
 from ..protocol import tree
 from ..protocol.votes import Plan, Shape
 from .breaks import Interruption, handled_by, trim
@@ -16,6 +18,7 @@ from .program import Program
 from .runner import call_planned
 
 _MOST_CUTS = 1024
+_COMMON_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)
 
 
 @dataclass(frozen=True)
@@ -111,12 +114,19 @@ class Bucket:
         inputs, results_ = list(map(trim, self.inputs, shapes)), list(map(trim, self.results, results))
         return _Cut(fits, inputs, margins, results_, list(zip(breaks[::2], breaks[1::2], strict=True)))
 
+    @cached_property
+    def _copies_at_once(self) -> bool:
+        return bool(self.inputs) and all(buffer.is_cuda and buffer.dtype in _COMMON_TYPES for buffer in self.inputs)
+
     def fill(self, tensors: Sequence[Tensor], poison: float = 0, cut: _Cut | None = None) -> _Cut:
         cut, ahead = cut or self.cut_for(tensors), self.program.pins_inputs
         for margin, pad in cut.margins:
             margin.fill_(pad if pad is not None else poison if margin.is_floating_point() else 0)
-        for buffer, tensor in zip(cut.inputs, tensors, strict=True):
-            buffer.copy_(tensor, ahead)
+        if self._copies_at_once:
+            compat.copy_each(cut.inputs, list(tensors), ahead)
+        else:
+            for buffer, tensor in zip(cut.inputs, tensors, strict=True):
+                buffer.copy_(tensor, ahead)
         return cut
 
     def call(self, tensors: Sequence[Tensor], poison: float = 0, cut: _Cut | None = None) -> list[Tensor]:

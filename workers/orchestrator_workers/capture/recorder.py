@@ -64,9 +64,11 @@ class Recorder(compat.DispatchMode):
         on_hazard: Callable[[Hazard], None],
         modules: Mapping[str, nn.Module] | None = None,
     ) -> None:
-        """Given `modules`, it also notes where each operator was called."""
+        """Given `modules`, a site names those that were running."""
         super().__init__()
         self.tape, self.listening = Tape(), True
+        self.locating = False
+        """Whether the tape gets each operator's site, which takes a walk of the stack."""
         self.before_op: Callable[[compat.OpOverload, list[Any], list[Tensor]], None] | None = None
         """Is given the operator, its arguments and those that it writes, even while the recorder is not listening."""
         self.check: Callable[[compat.OpOverload, Any], None] | None = None
@@ -146,7 +148,7 @@ class Recorder(compat.DispatchMode):
             return op(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             reshapes = torch.Tag.inplace_view in op.tags
-            arguments = list(leaves([args, list(kwargs.values())]))
+            arguments = leaves([args, list(kwargs.values())])
             written = [] if reshapes else written_by(op, args, kwargs)
             if self.check:
                 self.check(op, args)
@@ -154,7 +156,7 @@ class Recorder(compat.DispatchMode):
                 self.before_op(op, arguments, written)
             if not self.listening or reshapes or op.namespace == "profiler":
                 return self._unheard(op(*args, **kwargs), [] if op is aten.lift_fresh.default else arguments)
-            site = _NOWHERE if self._names is None else self.site()
+            site = self.site() if self.locating else _NOWHERE
             if op is aten.lift_fresh.default:
                 if not args[0].is_cpu:
                     self.report("a tensor is made from Python data, and so copied from the host")

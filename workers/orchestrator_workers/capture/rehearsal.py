@@ -41,19 +41,23 @@ class Recording:
     result: Any = None
 
 
-def record(runner: Runner, inputs: Sequence[Tensor], listen: bool = True, unread: Iterable[Change] = ()) -> Recording:
+def record(
+    runner: Runner, inputs: Sequence[Tensor], listen: bool = True, unread: Iterable[Change] = (), locate: bool = False
+) -> Recording:
     """Run the step once, and leave its effects in place. Whatever it writes is saved to the checkpoint first.
 
-    `unread` are attributes that only breaks may read.
+    `unread` are attributes that only breaks may read. With `locate`, each operator has its site.
     """
     with planned(runner.program, runner.plan):
-        return _record(runner, inputs, listen, unread)
+        return _record(runner, inputs, listen, unread, locate)
 
 
-def _record(runner: Runner, inputs: Sequence[Tensor], listen: bool, unread: Iterable[Change]) -> Recording:
+def _record(
+    runner: Runner, inputs: Sequence[Tensor], listen: bool, unread: Iterable[Change], locate: bool
+) -> Recording:
     program, checkpoint, seen = runner.program, runner.checkpoint, Recording()
     recorder = Recorder(runner.device, seen.hazards.append, program.modules)
-    recorder.listening, seen.tape = listen, recorder.tape
+    recorder.listening, recorder.locating, seen.tape = listen, locate, recorder.tape
     own = {tensor.untyped_storage() for tensor in (*inputs, *program.scratch)}
     attributes, chance = Attributes(program.root), host_random_state()
     surroundings = attributes.surroundings()

@@ -1,7 +1,7 @@
 """A recording of operators. Like a CUDA graph it knows memory, not tensors: a view is just a window on a storage."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeGuard
 
@@ -68,13 +68,17 @@ def _same(one: Any, other: Any) -> bool:
     return isinstance(one, (torch.Generator, torch.ScriptObject)) or one == other or (one != one and other != other)
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> list[Any]:
     """Operators nest their arguments in plain lists and tuples only."""
-    if isinstance(value, (list, tuple)) and not isinstance(value, Window):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
+    if type(value) is Window or not isinstance(value, (list, tuple)):
+        return [value]
+    found = []
+    for item in value:
+        if type(item) is Window or not isinstance(item, (list, tuple)):
+            found.append(item)
+        else:
+            found += leaves(item)
+    return found
 
 
 def convert(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
@@ -82,7 +86,7 @@ def convert(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
         return change(value)
     if isinstance(value, dict):
         return {key: convert(item, kind, change) for key, item in value.items()}
-    return type(value)(convert(item, kind, change) for item in value) if type(value) in (list, tuple) else value
+    return type(value)([convert(item, kind, change) for item in value]) if type(value) in (list, tuple) else value
 
 
 _UNDECLARED_WRITES = ("running_mean", "running_var")
@@ -138,7 +142,7 @@ class Tape:
         """Note an operator that has just run."""
         args, kwargs = convert(args, Tensor, self.window), convert(kwargs, Tensor, self.window)
         reads = {leaf.storage for leaf in leaves([args, list(kwargs.values())]) if isinstance(leaf, Window)}
-        values = list(leaves(result))
+        values = leaves(result)
         fresh = [isinstance(value, Tensor) and self.number(value) is None for value in values]
         results = [self.window(value, new=True) if new else None for value, new in zip(values, fresh, strict=True)]
         writes = {self.window(tensor).storage for tensor in written} | {new.storage for new in results if new}

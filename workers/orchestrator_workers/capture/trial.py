@@ -179,7 +179,7 @@ class Trial:
         self._settle()
         for _ in range(2):  # The very first run may have filled a cache, in the model or outside it.
             assert self._first is not None
-            seen = record(self.runner, self._example(), unread=self._first.volatile.values())
+            seen = record(self.runner, self._example(), unread=self._first.volatile.values(), locate=True)
             checkpoint.restore_tensors() if self._settles else checkpoint.restore()
             self._object(seen.hazards)
             changed, self._first = seen.tape.first_difference(self._first.tape), replace(seen, result=None)

@@ -75,7 +75,7 @@ class Jitter(compat.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__
-        first: Any = next(leaves(result), None)
+        first: Any = next(iter(leaves(result)), None)
         if is_dense(first) and any(word in name for word in _SUMS) and first.is_floating_point():
             if first.device not in self._generators:
                 self._generators[first.device] = torch.Generator(first.device).manual_seed(0)

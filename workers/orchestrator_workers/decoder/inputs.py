@@ -62,7 +62,7 @@ class InputLayout:
                 into.positions[at], into.sequences[at] = start, row
             else:
                 into.tokens[at : at + length] = sequence.tokens[start : start + length]
-                into.positions[at : at + length] = range(start, start + length)
+                into.positions[at : at + length] = numpy.arange(start, start + length)
                 into.sequences[at : at + length] = row
             for first in range(at, at + length, TILE) if self.prefill else ():
                 into.tiles[tile : tile + 2] = first, min(TILE, at + length - first)

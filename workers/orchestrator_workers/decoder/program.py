@@ -170,7 +170,9 @@ class DecoderProgram(Program):
         return logits
 
     def plainly(self) -> AbstractContextManager[Any]:
-        return override(self, "_kernel", reference.attention)
+        # Tensors hash by identity, and each pass makes its own views of the positions.
+        sights = functools.cache(reference.sight_of)
+        return override(self, "_kernel", functools.partial(reference.attention, sights=sights))
 
     def _encode(self, shape: Shape, batch: Batch) -> list[Tensor]:
         layout, self.real_size = InputLayout(shape, self.spec.max_batch), None

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ _SCHEMAS = {
 }
 
 
+@cache
 def _kernels(device_type: str) -> Any:
     """Imported on first use: a CPU rank has no need of Triton, nor a GPU rank of Numba."""
     return importlib.import_module(f"{__package__}.{device_type}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -51,6 +52,40 @@ def linear(
     return y if residual is None else residual + y
 
 
+class Sight(NamedTuple):
+    """Every token is scored against every page in use, and a mask keeps what it may see.
+
+    That is wasteful, but it is a fixed number of operators however many sequences there are.
+    """
+
+    real: Tensor
+    own_pages: Tensor
+    own_slots: Tensor
+    pages: Tensor
+    visible: Tensor
+    """[real tokens, slots of `pages`]."""
+    seen: Tensor
+    """[slots, 1]: whether any token sees it."""
+
+
+def sight_of(positions: Tensor, sequences: Tensor, page_table: Tensor, window: int) -> Sight | None:
+    """None if all is padding."""
+    real = (sequences >= 0).nonzero()[:, 0]
+    if not len(real):
+        return None
+    at, tables = positions[real], page_table[sequences[real]].long()
+    own_pages = tables.gather(1, at[:, None] // PAGE)[:, 0]
+    tables = tables[:, : int(at.max()) // PAGE + 1]
+    starts = torch.arange(tables.shape[1], device=at.device).expand_as(tables) * PAGE
+    owners = sequences[real, None].expand_as(tables)
+    owner, start, pages = torch.stack((owners, starts, tables))[:, starts <= at[:, None]].unique(dim=1)
+    behind = at[:, None] - (start[:, None] + torch.arange(PAGE, device=at.device)).flatten()
+    visible = (sequences[real, None] == owner.repeat_interleave(PAGE)) & (behind >= 0)
+    if window:
+        visible &= behind < window
+    return Sight(real, own_pages, at % PAGE, pages, visible, visible.any(0)[:, None])
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -68,6 +103,7 @@ def attention(
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
+    sights: Callable[[Tensor, Tensor, Tensor, int], Sight | None] | None = None,
 ) -> Tensor:
     """Write each token's key and value into its page, then attend causally over its sequence.
 
@@ -81,37 +117,23 @@ def attention(
     - A token sees the last `window` positions, its own included. A `window` or `softcap` of 0 is none.
     - Queries and keys are first normalised over `width` by `q_norm` and `k_norm` (both or neither), then rotated by
       `cos` and `sin`, which are contiguous [tokens, width].
+    - `sights` stands in for `sight_of`, so that the layers of one step can share its work. The kernels do not take it.
     """
     if q_norm is not None and k_norm is not None:
         q, k = rms_norm(q, q_norm, eps), rms_norm(k, k_norm, eps)
     if cos is not None and sin is not None:
         q, k = (rotate(x, cos[:, None], sin[:, None]) for x in (q, k))
-    result = q.new_zeros(q.shape)
-    real = (sequences >= 0).nonzero()[:, 0]
-    if not len(real):
+    result, sight = q.new_zeros(q.shape), (sights or sight_of)(positions, sequences, page_table, window)
+    if sight is None:
         return result
-    at, tables = positions[real], page_table[sequences[real]].long()
-    own_page = tables.gather(1, at[:, None] // PAGE)[:, 0]
-    cache[0, own_page, :, at % PAGE] = k[real]
-    cache[1, own_page, :, at % PAGE] = v[real]
-
-    # Every token is scored against every page in use, and a mask keeps what it may see. That is wasteful, but it is
-    # a fixed number of operators however many sequences there are.
-    tables = tables[:, : int(at.max()) // PAGE + 1]
-    starts = torch.arange(tables.shape[1], device=q.device).expand_as(tables) * PAGE
-    owners = sequences[real, None].expand_as(tables)
-    owner, start, page = torch.stack((owners, starts, tables))[:, starts <= at[:, None]].unique(dim=1)
-    behind = at[:, None] - (start[:, None] + torch.arange(PAGE, device=q.device)).flatten()
-    visible = (sequences[real, None] == owner.repeat_interleave(PAGE)) & (behind >= 0)
-    if window:
-        visible &= behind < window
-    keys, values = cache[:, page].transpose(1, 2).flatten(2, 3).float().where(visible.any(0)[:, None], 0)
-    queries = q[real].float().unflatten(1, (k.shape[1], -1))
+    cache[:, sight.own_pages, :, sight.own_slots] = torch.stack((k, v), 1)[sight.real]
+    keys, values = cache[:, sight.pages].transpose(1, 2).flatten(2, 3).float().where(sight.seen, 0)
+    queries = q[sight.real].float().unflatten(1, (k.shape[1], -1))
     scores = torch.einsum("tkgd,ksd->kgts", queries, keys) * scale
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-    result[real] = torch.einsum("kgts,ksd->tkgd", weights, values).flatten(1, 2).to(q.dtype)
+    weights = scores.where(sight.visible, -torch.inf).softmax(-1)
+    result[sight.real] = torch.einsum("kgts,ksd->tkgd", weights, values).flatten(1, 2).to(q.dtype)
     return result
 
 
