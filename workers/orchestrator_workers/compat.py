@@ -184,6 +184,7 @@ def dict_versions(dicts: list[dict[Any, Any]]) -> Callable[[], object]:
     # Until then a dictionary holds its version (PEP 509) right after its length, and one gather reads them all.
     addresses = numpy.array(list(map(id, dicts))) + object.__basicsize__ + 8
     first, places = int(addresses.min()), (addresses - addresses.min()) // 8
+    # The gaps between these places may not be mapped, so nothing else of this array may be read.
     memory = numpy.ctypeslib.as_array((ctypes.c_uint64 * (int(places.max()) + 1)).from_address(first))
     return lambda: memory[places].tobytes()
 

@@ -26,6 +26,8 @@ class Chip(NamedTuple):
     """Most shared memory for one program."""
     overlaps: bool
     """Whether it has programmatic dependent launch."""
+    fragments: bool
+    """Whether its tensor cores take what `fragments` loads. Before Ampere it would all pass through shared memory."""
 
     @property
     def launch(self) -> dict[str, bool]:
@@ -36,10 +38,10 @@ class Chip(NamedTuple):
 @cache
 def chip_of(device: torch.device) -> Chip:
     if triton.knobs.runtime.interpret:
-        return Chip(processors=8, shared_bytes=99 << 10, overlaps=False)
+        return Chip(processors=8, shared_bytes=99 << 10, overlaps=False, fragments=True)
     facts = torch.cuda.get_device_properties(device)
     shared_bytes = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Chip(facts.multi_processor_count, shared_bytes, facts.major >= 9)
+    return Chip(facts.multi_processor_count, shared_bytes, facts.major >= 9, facts.major >= 8)
 
 
 def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:

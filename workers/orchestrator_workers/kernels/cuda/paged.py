@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
 
 def _decode_tiling(tokens: int, kv_heads: int, group: int, padded: int, element_size: int, chip: Chip) -> Tiling:
     jobs, side_by_side = tokens * kv_heads, max(1, chip.processors // kv_heads)
-    if jobs <= chip.processors and element_size == 2 and padded >= 64:
+    if jobs <= chip.processors and element_size == 2 and padded >= 64 and chip.fragments:
         # Latency counts here. One step fills half of a processor's registers.
         block = min(8 * PAGE, 32768 // padded)
         return Tiling(power_of_two(group, 2, 8), block, 8, 1, min(side_by_side, 32 * tokens), block, True, True)

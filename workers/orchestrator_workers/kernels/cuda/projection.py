@@ -81,7 +81,7 @@ def _accumulate_directly(
     pin(True)
     if norm is not None:
         squares = tl.dot(from_along(x, ROWS, WARPS), tl.trans(from_along(x, ROWS, WARPS)), squares)
-        if x.dtype == tl.float16:
+        if x.dtype == tl.float16:  # It could overflow, as in `_accumulate`.
             w *= repeated(gain, EACH // 32, COLUMNS // 8)
         else:
             x *= repeated(gain, EACH // 32, ROWS // 8)

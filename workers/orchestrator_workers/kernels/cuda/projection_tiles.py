@@ -61,7 +61,7 @@ def tiling_of(rows: int, weight: Tensor, chip: Chip) -> Tiling | None:
         columns, stages = power_of_two(share, 16, 32), 5
         depth = power_of_two(inputs // 4, 64, 512)
         if rows <= FUSED_NORM_ROWS and inputs <= min(1024, outputs // 2) and chip.shared_bytes >= 192 << 10:
-            # One step, loaded before the wait.
+            # For a transposed weight, which has no direct tiling: one step, loaded before the wait.
             return Tiling(together, columns, power_of_two(inputs, 64), 4, 4, 1, early=True)
         if together > 16 and 2 * outputs <= columns * chip.processors:
             together //= 2
@@ -76,7 +76,7 @@ def _direct_tiling(rows: int, outputs: int, inputs: int, chip: Chip) -> Tiling |
     columns = power_of_two(triton.cdiv(outputs, chip.processors), 16, min(64, _HELD // depth))
     together = power_of_two(rows, 8) if (16 + columns) * depth <= _OPERANDS else 8
     programs = triton.cdiv(rows, together) * triton.cdiv(outputs, columns)
-    if columns * depth > _HELD or programs > chip.processors * 5 // 4:
+    if not chip.fragments or columns * depth > _HELD or programs > chip.processors * 5 // 4:
         return None
     return Tiling(together, columns, depth, 8, 8, 1, early=columns * depth < _HELD, direct=True)
 
