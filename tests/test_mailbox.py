@@ -167,7 +167,7 @@ def test_bad_input_is_an_error_of_that_call_alone(ranks, model):
     step, ids = ranks.capture((torch.arange(4),), method="look_up", strict=True), torch.arange(4)
     for _ in range(2):
         torch.testing.assert_close(step(ids), model.look_up(ids), atol=1e-5, rtol=1e-4)
-    with pytest.raises(RankError, match=r"index|assert"):
+    with pytest.raises(RankError, match=r"^rank_\d: .*(index|assert)"):
         step(ids + 100)
     torch.testing.assert_close(step(ids), model.look_up(ids), atol=1e-5, rtol=1e-4)
 

@@ -122,9 +122,9 @@ class Worker:
             if self._group is None:
                 return m.Answer(self._number, fault=self._fault(error))
             fatal = self._engine.is_broken()
-            if isinstance(command, m.Call) and self._group.size > 1:
-                # On a broken device, NCCL's abort ends the process before it can say why. The controller aborts then.
-                if not fatal and not self._group.parted_in_step(error):
+            # On a broken device, either step could end the process before it says why. The controller aborts then.
+            if isinstance(command, m.Call) and self._group.size > 1 and not fatal:
+                if not self._group.parted_in_step(error):
                     self._abort(self._number)  # The peers may be inside a collective.
                 seed_everything(self._seed + self._number)  # The ranks stopped at different draws.
             return m.Answer(self._number, fault=self._fault(error), fatal=fatal, broken=self._halted)
