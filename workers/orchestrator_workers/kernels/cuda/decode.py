@@ -46,7 +46,9 @@ def _assignment(
         if (turn >= tokens) | (_length(positions + turn, sequences + turn, turn < tokens, WINDOW) > shortest):
             each, helper = tl.arange(0, TOKENS), turn - tokens
             lengths = _length(positions + each, sequences + each, each < tokens, WINDOW)
-            extra = tl.maximum(lengths - 1, 0) // tl.maximum(tl.cdiv(tl.sum(lengths), turns - tokens + 1), shortest)
+            # Shares are rounded to the nearest number. Rounded up, they would be more programs than run at one time.
+            share = tl.maximum(tl.cdiv(tl.sum(lengths), turns - tokens + 1), 2)
+            extra = tl.minimum(tl.maximum(lengths - share // 2, 0) // share, tl.maximum(lengths - 1, 0) // shortest)
             # A helper that nobody needs gets a split past the end of the last token.
             helped = tl.minimum(tl.sum((tl.cumsum(extra, 0) <= helper).to(tl.int32)), tokens - 1)
             token = tl.where(helper < 0, turn, helped)
@@ -62,8 +64,7 @@ def _share(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's range of the positions before `at`, and how many programs have one."""
     base = _base(at, WINDOW)
-    STEP: tl.constexpr = BLOCK if BLOCK > PAGE else PAGE
-    span = tl.cdiv(tl.maximum(tl.cdiv(at - base, splits), 1), STEP) * STEP
+    span = tl.cdiv(tl.maximum(tl.cdiv(at - base, splits), BLOCK), PAGE) * PAGE
     begin = base + split * span
     return tl.maximum(begin, oldest(at, WINDOW)), tl.minimum(begin + span, at), tl.maximum(tl.cdiv(at - base, span), 1)
 
