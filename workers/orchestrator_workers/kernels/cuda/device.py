@@ -31,8 +31,8 @@ class Chip(NamedTuple):
 
     @property
     def launch(self) -> dict[str, bool]:
-        """The keywords that every kernel is launched with."""
-        return {"OVERLAP": self.overlaps, "launch_pdl": self.overlaps}
+        """The keywords that every kernel is launched with. Triton's default for fused multiply-adds ends with 3.9."""
+        return {"OVERLAP": self.overlaps, "launch_pdl": self.overlaps, "enable_fp_fusion": True}
 
 
 @cache
