@@ -2,7 +2,8 @@
 
 python tests/benchmarks/timeline.py [--model NAME_OR_FOLDER] [--work 1x128x128 32x128x1]
 
-Kernels overlap, so each is charged from the end of the one before it to its own end. A work is as in generate.py.
+Kernels overlap, so each is charged from the end of the one before it to its own end. Long waits are left out,
+because profiling adds its own. A work is as in generate.py.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import tempfile
 import time
 from collections import defaultdict
 from functools import partial
-from itertools import dropwhile
 
 import torch
 from contenders import is_shape
@@ -44,17 +44,15 @@ def label(event):
 
 def show(work, events, seconds, steps):
     charges, events = defaultdict(list), sorted(events, key=lambda event: event["ts"])
-    events = list(dropwhile(lambda event: "HtoD" not in event["name"], events))  # What starting the profiler left.
     now, before = events[0]["ts"], ""
     for event in events:
         if event["ts"] - now > LONGEST_WAIT_US:
-            charges["idle", ""].append(event["ts"] - now)
             now = event["ts"]
         end = max(now, event["ts"] + event["dur"])
         # One kernel can serve two places in a layer, and what precedes it tells them apart.
         charges[label(event), before].append(end - now)
         now, before = end, event["name"][:12]
-    print(f"\n{work}: {seconds * 1e3:.2f} ms unprofiled, {(now - events[0]['ts']) / 1e3:.2f} ms on the GPU")
+    print(f"\n{work}: {seconds * 1e3:.2f} ms unprofiled, {sum(map(sum, charges.values())) / 1e3:.2f} ms in kernels")
     print(f"{'kernel and grid':<70} {'after':<12} {'calls':>6} {'us a call':>10} {'us a step':>10}")
     for (name, before), times in sorted(charges.items(), key=lambda item: -sum(item[1]))[:20]:
         print(f"{name:<70} {before:<12} {len(times):>6} {sum(times) / len(times):>10.1f} {sum(times) / steps:>10.1f}")
