@@ -46,7 +46,8 @@ def _assignment(
         if (turn >= tokens) | (_length(positions + turn, sequences + turn, turn < tokens, WINDOW) > shortest):
             each, helper = tl.arange(0, TOKENS), turn - tokens
             lengths = _length(positions + each, sequences + each, each < tokens, WINDOW)
-            # Shares are rounded to the nearest number. Rounded up, they would be more programs than run at one time.
+            # A length gets the nearest number of shares: rounding up would often make more programs than run at once.
+            # Half a share is at least 1, which keeps the sum of `extra` within the helpers.
             share = tl.maximum(tl.cdiv(tl.sum(lengths), turns - tokens + 1), 2)
             extra = tl.minimum(tl.maximum(lengths - share // 2, 0) // share, tl.maximum(lengths - 1, 0) // shortest)
             # A helper that nobody needs gets a split past the end of the last token.
