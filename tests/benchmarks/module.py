@@ -1,6 +1,8 @@
 """One in-process call of the MiniLM-L6 shape, against eager and, on a GPU, torch.compile's own CUDA graphs.
 
 python tests/benchmarks/module.py [--device cuda] [--dtype float16] [--tokens 32]
+
+It ends with the parts of our own call.
 """
 
 import argparse
@@ -10,9 +12,13 @@ import time
 from pathlib import Path
 
 import torch
+from stopwatch import Stopwatch
 from transformers import BertConfig, BertModel
 
-from orchestrator import capture
+from orchestrator import Step, capture
+from orchestrator_workers import steps as steps_module
+from orchestrator_workers.capture.bucket import Bucket
+from orchestrator_workers.capture.graph import BreakableGraph
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from encoders import MINILM
@@ -32,6 +38,24 @@ def time_calls(call, inputs, wait):
         call(**arguments)
     wait()
     return 1e3 * statistics.median(alone), 1e3 * (time.perf_counter() - start) / len(inputs)
+
+
+def show_parts(step, inputs, wait):
+    stopwatch, calls = Stopwatch(), []
+    stopwatch.watch("Fitting the call to a bucket", Step, "_prepare")
+    stopwatch.watch("Checking that the module is unchanged", steps_module.Steps, "drop_if_stale")
+    stopwatch.watch("Copying the arguments", Bucket, "fill")
+    stopwatch.watch("Launching the graph", BreakableGraph, "replay")
+    stopwatch.watch("Copying the results", steps_module, "replay_or_run")
+    step, wait = stopwatch.watched("The rest", step), stopwatch.watched("Waiting for the device", wait)
+    for arguments in inputs:
+        step(**arguments)
+        wait()
+        calls.append(stopwatch.seconds.copy())
+        stopwatch.seconds.clear()
+    print("The parts of a call that is waited for, microseconds")
+    for label in calls[0]:
+        print(f"{label:40}{1e6 * statistics.median(call[label] for call in calls):8.0f}")
 
 
 @torch.no_grad()
@@ -66,6 +90,7 @@ def main():
     for name in calls:
         alone, queued = map(statistics.median, zip(*(times[name] for times in rounds), strict=True))
         print(f"{name:32}{alone:12.3f}{queued:12.3f}")
+    show_parts(steps["capture"], inputs, wait)
 
 
 if __name__ == "__main__":
