@@ -1,6 +1,7 @@
 """`BreakableGraph`, and breaks inside captured steps, on both back ends."""
 
 import gc
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -335,6 +336,22 @@ def test_the_smallest_module_with_fixed_outputs_becomes_a_break(device, kind):
     ((name,),) = [bucket.breaks for bucket in step.buckets]
     assert name == f"1.1 ({__file__}:{Reader.forward.__code__.co_firstlineno})"
     assert not step.misses
+
+
+@pytest.mark.parametrize("turns", [(1, 2), (2, 1), (1, 2, 3)])
+def test_operators_that_change_from_call_to_call_become_a_break(device, turns):
+    counts = itertools.cycle(turns)  # No snapshot can look into it.
+
+    def negated_in_pairs(self, x):
+        for _ in range(2 * next(counts)):
+            x = -x
+        return x
+
+    module, x = nn.Sequential(nn.Tanh(), Reader(negated_in_pairs)), torch.randn(4, 6, device=device)
+    with pytest.warns(CaptureWarning, match=r"from call to call.*test_breaks.py:\d+|test_breaks.py:\d+.*call to call"):
+        step = capture(module, (x,))
+    assert step.buckets[0].breaks[0].startswith("1 (")
+    torch.testing.assert_close(step(x), x.tanh())
 
 
 def test_a_count_that_no_trial_input_changes_is_still_not_taken_for_fixed(device):

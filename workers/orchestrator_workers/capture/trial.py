@@ -21,6 +21,7 @@ from .recorder import Hazard
 from .reductions import Reduction, reductions
 from .rehearsal import Recording, attribute_hazards, choose_breaks, holding_results, record
 from .runner import Observation, Runner
+from .tape import Op
 from .verification import distance
 
 
@@ -175,19 +176,24 @@ class Trial:
         """Run it again. Operators that differ from run to run follow something that a graph would bake in."""
         if self._eager:
             return
-        changed, checkpoint = None, self.runner.checkpoint
         self._settle()
-        for _ in range(2):  # The very first run may have filled a cache, in the model or outside it.
-            assert self._first is not None
-            seen = record(self.runner, self._example(), unread=self._first.volatile.values(), locate=True)
-            checkpoint.restore_tensors() if self._settles else checkpoint.restore()
-            self._object(seen.hazards)
-            changed, self._first = seen.tape.first_difference(self._first.tape), replace(seen, result=None)
-            if self.runner.group.everyone(changed is None):
+        # The very first run may have filled a cache, in the model or outside it. Sites are slow, and seldom needed.
+        for locate in (False, True):
+            if self.runner.group.everyone((changed := self._difference(locate)) is None):
                 self._first = None
                 return
+        changed = self._difference(True) or changed  # The last one may lie in the run that has no sites.
         what = "its operators or their arguments change from call to call"
         self._object([Hazard(what, changed.site)] if changed else [])
+
+    def _difference(self, locate: bool) -> Op | None:
+        """Record another run, and find where it departs from the last."""
+        assert self._first is not None
+        seen = record(self.runner, self._example(), unread=self._first.volatile.values(), locate=locate)
+        self.runner.checkpoint.restore_tensors() if self._settles else self.runner.checkpoint.restore()
+        self._object(seen.hazards)
+        changed, self._first = seen.tape.first_difference(self._first.tape), replace(seen, result=None)
+        return changed
 
     def capture(self) -> None:
         if self._eager:
