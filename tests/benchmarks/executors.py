@@ -42,6 +42,14 @@ def suspended(node):
         time.sleep(0.5)  # Their timers catch up, which they would not have to do in real use.
 
 
+def idle_share(node, seconds=10):
+    """How much of one core Ray's processes take while nothing is asked of them."""
+    processes = psutil.Process(node.pid).children(recursive=True)
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    time.sleep(seconds)
+    return (sum(sum(process.cpu_times()[:2]) for process in processes) - sum(before)) / seconds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -68,6 +76,7 @@ def main():
                     made = [one.token_ids for one in done]
                     assert tokens.setdefault(batch, made) == made, f"{executor} gave other tokens"
             assert on_ray.ranks.report().generation.replayed_share == 1
+            print(f"Idle, Ray's processes take {idle_share(node):.1%} of a core.")
 
     print(f"{arguments.model}, tp={arguments.tp}; tokens a second, median of {arguments.turns} turns")
     print(f"{'batch':>5} {'spawn':>9} {'Ray':>9} {'Ray / spawn, turn by turn':>26}")

@@ -130,14 +130,13 @@ def main():
     parser.add_argument("--layouts", nargs="+", default=["1x1"], help="tp x dp")
     parser.add_argument("--peers", nargs="*", default=["eager", "compile"], choices=PEERS)
     parser.add_argument("--alone", nargs="+", default=[], help="more work, for Generator alone")
-    parser.add_argument("--also", nargs="+", metavar="X", help="another model and its work, for Generator alone")
     parser.add_argument("--restart", action="store_true", help="also time a second start, with the caches warm")
     parser.add_argument("--cache-tokens", type=int, help="for Generator and for continuous batching")
     parser.add_argument("--patience-s", type=float, default=12, help="for continuous batching")
     options, entries = parser.parse_args(), []
 
-    def enter(name, contender, work, **changes):
-        entries.append((name, contender, argparse.Namespace(**vars(options) | {"work": work} | changes)))
+    def enter(name, contender, work):
+        entries.append((name, contender, argparse.Namespace(**vars(options) | {"work": work})))
 
     for layout in options.layouts:
         enter(f"Generator {layout}", partial(ours, layout), options.work + options.alone)
@@ -146,16 +145,12 @@ def main():
         # Each compiled shape gets a process, so that it starts cold and is compiled for that shape alone.
         for own in [[work] for work in works] if peer == "compile" else [works]:
             enter(f"transformers {peer}", PEERS[peer], own)
-    if options.also:
-        enter("Generator 1x1", partial(ours, "1x1"), options.also[1:], model=options.also[0], restart=False)
     context = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(len(entries), context, share, (context.Lock(), context.Barrier(len(entries)))) as pool:
-        runs = [(name, own, pool.submit(compete, name, contender, own)) for name, contender, own in entries]
-    bandwidth = copy_bandwidth()
-    for model, works in {own.model: own.work for _, own, _ in reversed(runs)}.items():
-        done = [(name, *run.result()) for name, own, run in runs if own.model == model and not run.exception()]
-        show(model, works, done, bandwidth)
-    for _, _, run in runs:
+        runs = [(name, pool.submit(compete, name, contender, own)) for name, contender, own in entries]
+    done = [(name, *run.result()) for name, run in runs if not run.exception()]
+    show(options.model, options.work + options.alone, done, copy_bandwidth())
+    for _, run in runs:
         run.result()
 
 
