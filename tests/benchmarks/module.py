@@ -90,7 +90,7 @@ def main():
     for name in calls:
         alone, queued = map(statistics.median, zip(*(times[name] for times in rounds), strict=True))
         print(f"{name:32}{alone:12.3f}{queued:12.3f}")
-    show_parts(steps["capture"], inputs, wait)
+    show_parts(steps["capture"], inputs * options.rounds, wait)
 
 
 if __name__ == "__main__":
