@@ -43,11 +43,14 @@ def suspended(node):
 
 
 def idle_share(node, seconds=10):
-    """How much of one core Ray's processes take while nothing is asked of them."""
-    processes = psutil.Process(node.pid).children(recursive=True)
-    before = [sum(process.cpu_times()[:2]) for process in processes]
-    time.sleep(seconds)
-    return (sum(sum(process.cpu_times()[:2]) for process in processes) - sum(before)) / seconds
+    """How much of one core the node's processes take while nothing is asked of them."""
+    processes, used_s = psutil.Process(node.pid).children(recursive=True), defaultdict(list)
+    for pause_s in (seconds, 0):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                used_s[process].append(sum(process.cpu_times()[:2]))
+        time.sleep(pause_s)
+    return sum(times[-1] - times[0] for times in used_s.values()) / seconds
 
 
 def main():

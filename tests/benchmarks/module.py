@@ -1,6 +1,6 @@
 """One in-process call of the MiniLM-L6 shape, against eager and, on a GPU, torch.compile's own CUDA graphs.
 
-python tests/benchmarks/module.py [--device cuda] [--dtype float16] [--tokens 32]
+python tests/benchmarks/module.py [--device cuda] [--dtype bfloat16] [--tokens 32]
 
 It ends with the parts of our own call.
 """
@@ -62,13 +62,13 @@ def show_parts(step, inputs, wait):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--dtype", help="by default float16 on a GPU and float32 on the CPU")
+    parser.add_argument("--dtype", help="by default bfloat16 on a GPU and float32 on the CPU")
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--calls", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     on_gpu = options.device != "cpu"
-    dtype = getattr(torch, options.dtype or ("float16" if on_gpu else "float32"))
+    dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
     torch.manual_seed(0)
     model = BertModel(BertConfig(**MINILM)).to(options.device, dtype).eval()
     ids = torch.randint(30000, (options.calls + 1, 1, options.tokens), device=options.device)

@@ -338,7 +338,7 @@ def test_the_smallest_module_with_fixed_outputs_becomes_a_break(device, kind):
     assert not step.misses
 
 
-@pytest.mark.parametrize("turns", [(1, 2), (2, 1), (1, 2, 3)])
+@pytest.mark.parametrize("turns", [(1, 2), (2, 1), (1, 2, 3), (1, 2, 1, 1)])
 def test_operators_that_change_from_call_to_call_become_a_break(device, turns):
     counts = itertools.cycle(turns)  # No snapshot can look into it.
 
@@ -352,6 +352,13 @@ def test_operators_that_change_from_call_to_call_become_a_break(device, turns):
         step = capture(module, (x,))
     assert step.buckets[0].breaks[0].startswith("1 (")
     torch.testing.assert_close(step(x), x.tanh())
+
+
+def test_operators_that_settle_after_a_few_calls_need_no_break(device):
+    counts = itertools.chain([3, 2], itertools.repeat(1))
+    module, x = Reader(lambda self, x: x * next(counts)), torch.randn(4, 6, device=device)
+    step = capture(module, (x,), strict=True)
+    assert torch.equal(step(x), x) and step.buckets[0].hits == 1
 
 
 def test_a_count_that_no_trial_input_changes_is_still_not_taken_for_fixed(device):

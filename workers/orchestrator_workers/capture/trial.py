@@ -24,6 +24,9 @@ from .runner import Observation, Runner
 from .tape import Op
 from .verification import distance
 
+_STEADY_RUNS = 8
+"""A step whose first runs all differ must then repeat itself this often."""
+
 
 class Hazardous(OrchestratorError):
     """The step works, but not as a graph of this plan."""
@@ -179,12 +182,14 @@ class Trial:
         self._settle()
         # The very first run may have filled a cache, in the model or outside it. Sites are slow, and seldom needed.
         for locate in (False, True):
-            if self.runner.group.everyone((changed := self._difference(locate)) is None):
+            if self.runner.group.everyone(self._difference(locate) is None):
                 self._first = None
                 return
-        changed = self._difference(True) or changed  # The last one may lie in the run that has no sites.
         what = "its operators or their arguments change from call to call"
-        self._object([Hazard(what, changed.site)] if changed else [])
+        for _ in range(_STEADY_RUNS):
+            changed = self._difference(True)
+            self._object([Hazard(what, changed.site)] if changed else [])
+        self._first = None
 
     def _difference(self, locate: bool) -> Op | None:
         """Record another run, and find where it departs from the last."""
