@@ -354,11 +354,13 @@ def test_operators_that_change_from_call_to_call_become_a_break(device, turns):
     torch.testing.assert_close(step(x), x.tanh())
 
 
-def test_operators_that_settle_after_a_few_calls_need_no_break(device):
-    counts = itertools.chain([3, 2], itertools.repeat(1))
-    module, x = Reader(lambda self, x: x * next(counts)), torch.randn(4, 6, device=device)
-    step = capture(module, (x,), strict=True)
-    assert torch.equal(step(x), x) and step.buckets[0].hits == 1
+@pytest.mark.filterwarnings("ignore::orchestrator.CaptureWarning")
+def test_a_value_that_has_kept_changing_is_not_baked_in_when_it_pauses(device):
+    factors = itertools.chain([3, 2], itertools.repeat(1, 50), itertools.repeat(5))
+    module, x = nn.Sequential(Reader(lambda self, x: x * next(factors))), torch.randn(4, 6, device=device)
+    step = capture(module, (x,))
+    results = [step(x) for _ in range(50)]
+    assert torch.equal(results[0], x) and torch.equal(results[-1], 5 * x)
 
 
 def test_a_count_that_no_trial_input_changes_is_still_not_taken_for_fixed(device):

@@ -21,11 +21,7 @@ from .recorder import Hazard
 from .reductions import Reduction, reductions
 from .rehearsal import Recording, attribute_hazards, choose_breaks, holding_results, record
 from .runner import Observation, Runner
-from .tape import Op
 from .verification import distance
-
-_STEADY_RUNS = 8
-"""A step whose first runs all differ must then repeat itself this often."""
 
 
 class Hazardous(OrchestratorError):
@@ -179,26 +175,19 @@ class Trial:
         """Run it again. Operators that differ from run to run follow something that a graph would bake in."""
         if self._eager:
             return
+        changed, checkpoint = None, self.runner.checkpoint
         self._settle()
-        # The very first run may have filled a cache, in the model or outside it. Sites are slow, and seldom needed.
-        for locate in (False, True):
-            if self.runner.group.everyone(self._difference(locate) is None):
+        for _ in range(2):  # The very first run may have filled a cache, in the model or outside it.
+            assert self._first is not None
+            seen = record(self.runner, self._example(), unread=self._first.volatile.values(), locate=True)
+            checkpoint.restore_tensors() if self._settles else checkpoint.restore()
+            self._object(seen.hazards)
+            changed, self._first = seen.tape.first_difference(self._first.tape), replace(seen, result=None)
+            if self.runner.group.everyone(changed is None):
                 self._first = None
                 return
         what = "its operators or their arguments change from call to call"
-        for _ in range(_STEADY_RUNS):
-            changed = self._difference(True)
-            self._object([Hazard(what, changed.site)] if changed else [])
-        self._first = None
-
-    def _difference(self, locate: bool) -> Op | None:
-        """Record another run, and find where it departs from the last."""
-        assert self._first is not None
-        seen = record(self.runner, self._example(), unread=self._first.volatile.values(), locate=locate)
-        self.runner.checkpoint.restore_tensors() if self._settles else self.runner.checkpoint.restore()
-        self._object(seen.hazards)
-        changed, self._first = seen.tape.first_difference(self._first.tape), replace(seen, result=None)
-        return changed
+        self._object([Hazard(what, changed.site)] if changed else [])
 
     def capture(self) -> None:
         if self._eager:
