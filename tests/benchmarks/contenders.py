@@ -17,6 +17,10 @@ def is_shape(source):
     return Path(source).is_dir() and not any(Path(source).glob("*.safetensors"))
 
 
+def start_generator(model, **options):
+    return Generator(model, random_weights=is_shape(model), dtype="bfloat16", spare=False, **options)
+
+
 def shortfall(model, prompts, made):
     """How far below eager's best logit a chosen token ever is, in standard deviations of the logits.
 
@@ -36,8 +40,8 @@ def shortfall(model, prompts, made):
 def ours(layout, options):
     """Like the others, gives `generate(prompts, counts)`, a check of what it made, and a note on the start."""
     tp, dp = map(int, layout.split("x"))
-    given = {"random_weights": is_shape(options.model), "cache_tokens": options.cache_tokens, "spare": False}
-    start, starts_s = partial(Generator, options.model, tp=tp, dp=dp, dtype="bfloat16", strict=True, **given), []
+    start = partial(start_generator, options.model, tp=tp, dp=dp, cache_tokens=options.cache_tokens, strict=True)
+    starts_s = []
     if options.restart:
         with start() as generator:
             starts_s.append(generator.ranks.report().ranks[0].capture_s)

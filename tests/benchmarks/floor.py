@@ -9,10 +9,8 @@ import argparse
 import statistics
 
 import torch
-from contenders import is_shape
+from contenders import start_generator
 from generate import timed
-
-from orchestrator import Generator
 
 STEPS, TURNS = 32, 41
 
@@ -21,7 +19,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     model = parser.parse_args().model
-    with Generator(model, random_weights=is_shape(model), device="cpu", dtype="bfloat16", spare=False) as generator:
+    with start_generator(model, device="cpu") as generator:
         memory = torch.ones(generator.ranks.report().ranks[0].weight_bytes // 4)
         runs = (
             lambda: generator.generate([[1]], max_new_tokens=STEPS, ignore_eos=True),

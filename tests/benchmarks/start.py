@@ -7,11 +7,11 @@ import argparse
 import os
 import tempfile
 
-from contenders import ON_GPU, is_shape
+from contenders import ON_GPU, start_generator
 from generate import SHAPE
 from stopwatch import Stopwatch
 
-from orchestrator import Generator, Orchestrator
+from orchestrator import Orchestrator
 from orchestrator.tasks import generator as generator_module
 from orchestrator_workers.capture import engine
 from orchestrator_workers.decoder.program import DecoderProgram
@@ -42,8 +42,7 @@ def watched_ranks(*args, **options):
 
 
 def one_start(model):
-    given = {"random_weights": is_shape(model), "dtype": "bfloat16", "spare": False, "strict": True}
-    with Generator(model, **given) as generator:
+    with start_generator(model, strict=True) as generator:
         assert all(bucket.optimised for bucket in generator.buckets)
         (seconds,) = generator.ranks.apply(lambda _: Stopwatch.of_rank.seconds).values()
         total = generator.ranks.report().ranks[0].capture_s

@@ -15,10 +15,8 @@ from collections import defaultdict
 from functools import partial
 
 import torch
-from contenders import is_shape
+from contenders import start_generator
 from generate import SAMPLING, SHAPE, requests_of
-
-from orchestrator import Generator
 
 LONGEST_WAIT_US = 20
 
@@ -63,7 +61,7 @@ def main():
     parser.add_argument("--model", default=str(SHAPE))
     parser.add_argument("--work", nargs="+", default=["1x128x128"])
     options = parser.parse_args()
-    with Generator(options.model, random_weights=is_shape(options.model), dtype="bfloat16", spare=False) as generator:
+    with start_generator(options.model) as generator:
         for work in options.work:
             (prompts, counts), settings = requests_of(work), SAMPLING if "sampled" in work else {}
             generate = partial(generator.generate, prompts, max_new_tokens=counts, ignore_eos=True, **settings)
